@@ -1,0 +1,1 @@
+"""Timings of gaussjax beside its peers; run `python -m benchmarks`."""

@@ -1,0 +1,73 @@
+"""The back end for large matrices: each step on its own, by LAPACK, cuSOLVER or a smaller kernel."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax import Array
+
+from gaussjax._fusion.choice import Target
+from gaussjax._fusion.program import Program, Shape, Step, bind, flatten, trace
+
+Relaunch: TypeAlias = Callable[..., Any]
+
+# Older releases wait inside LAPACK calls on the pool that runs them, and several can deadlock.
+_LAPACK_BATCHES_CAN_HANG = jax.__version_info__ < (0, 11, 2)
+
+
+def vectorise(
+    function: Callable[..., Any], shapes: Sequence[Shape], sources: Sequence[Iterable[int]]
+) -> Callable[..., Any]:
+    """Map over the batch axes, expanding neither shared arguments nor results of those alone.
+
+    `sources` lists, for each result, the arguments that it depends on.
+    """
+
+    def mapped(*arguments: Array, depth: int = 0) -> list[Array]:
+        if depth == len(shapes[0]):
+            return function(*arguments)
+        in_axes = [None if shape[depth] == 1 else 0 for shape in shapes]
+        out_axes = [0 if any(in_axes[i] == 0 for i in source) else None for source in sources]
+        inner = functools.partial(mapped, depth=depth + 1)
+        if 0 in in_axes:
+            inner = jax.vmap(inner, in_axes, out_axes)  # type: ignore[assignment]
+        results = inner(*(x if i == 0 else x[0] for x, i in zip(arguments, in_axes, strict=True)))
+        return [x if i == 0 else x[None] for x, i in zip(results, out_axes, strict=True)]
+
+    return mapped
+
+
+def run(
+    program: Program,
+    arguments: Sequence[Array],
+    shapes: Sequence[Shape],
+    target: Target,
+    relaunch: Relaunch,
+) -> list[Array]:
+    """Every result has the broadcast of `shapes` as its batch shape."""
+
+    def rule(step: Step, operands: list[Array]) -> Sequence[Array]:
+        if step.primitive.name == "cond" and not step.params.get("branches_platforms"):
+            branches = [Program.of(branch) for branch in step.params["branches"]]
+            runs = [functools.partial(branch.run, operands[1:], rule) for branch in branches]
+            return jax.lax.switch(operands[0], runs)
+        if step.primitive.name not in ("cholesky", "triangular_solve", "qr"):
+            return bind(step, operands)
+        batch_shape = operands[0].shape[:-2]
+        batch = math.prod(batch_shape)
+        if batch < 2 or any(x.size == 0 for x in operands):
+            return bind(step, operands)
+        size = max(n for x in operands for n in x.shape[-2:])
+        if target.choose(size, operands[0].dtype, batch) != "library":
+            return relaunch(lambda *matrices: bind(step, matrices), *operands)
+        if target.platform == "cpu" and _LAPACK_BATCHES_CAN_HANG:
+            flat = [x.reshape(batch, *x.shape[-2:]) for x in operands]
+            results = jax.lax.map(lambda matrices: bind(step, matrices), flat)
+            return [x.reshape(batch_shape + x.shape[1:]) for x in results]
+        return bind(step, operands)
+
+    sources = [range(len(arguments))] * len(program.outputs)
+    batched = vectorise(lambda *example: program.run(example), shapes, sources)
+    return flatten(trace(batched, arguments)).run(arguments, rule)

@@ -1,0 +1,102 @@
+"""Cuts a program where sharing ends, so that shared work is done once, and runs each stage."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gaussjax._fusion import library, portable, tiled
+from gaussjax._fusion.choice import Target
+from gaussjax._fusion.program import Program, Shape, shape_of, variables
+
+
+def run(
+    program: Program,
+    arguments: Sequence[Array],
+    input_shapes: Sequence[Shape],
+    target: Target,
+    relaunch: library.Relaunch,
+) -> list[Array]:
+    """Evaluate `program`, one stage for each batch shape that its steps have."""
+    shapes = program.batch_shapes(input_shapes)
+    values = dict(zip(program.inputs, arguments, strict=True))
+    handed_on = set(variables(program.outputs))
+    for step in program.steps:
+        stage_shape = shapes.get(step.outvars[0])
+        handed_on.update(v for v in variables(step.invars) if shapes.get(v) != stage_shape)
+
+    # A shape with fewer unshared axes cannot depend on one with more.
+    for shape in sorted(set(shapes.values()), key=lambda s: (len(s) - s.count(1), s)):
+        outputs = [v for v in shapes if shapes[v] == shape and v in handed_on and v not in values]
+        if outputs:
+            stage = program.slice(list(values), outputs)
+            inputs = [v for v in values if v in stage.used]
+            results = _run_stage(
+                stage.slice(inputs, outputs),
+                [values[v] for v in inputs],
+                [shapes[v] for v in inputs],
+                target,
+                relaunch,
+            )
+            values.update(zip(outputs, results, strict=True))
+
+    results = program.slice(list(values), program.outputs).run(list(values.values()))
+    shared = (1,) * len(input_shapes[0])
+    return [
+        result
+        if variables([atom]) and atom in values
+        else jnp.reshape(result, shared + shape_of(atom))
+        for result, atom in zip(results, program.outputs, strict=True)
+    ]
+
+
+def is_cheap_to_expand(sizes: Sequence[int], shapes: Sequence[Shape], among: Iterable[int]) -> bool:
+    """Whether no argument `among` these is larger, per example, than an unshared one."""
+    full = np.broadcast_shapes(*shapes)
+    largest = max((n for n, shape in zip(sizes, shapes, strict=True) if shape == full), default=0)
+    return all(sizes[i] <= largest for i in among)
+
+
+def _run_stage(
+    program: Program,
+    arguments: list[Array],
+    shapes: list[Shape],
+    target: Target,
+    relaunch: library.Relaunch,
+) -> list[Array]:
+    full = np.broadcast_shapes(*shapes)
+    batch = math.prod(full)
+    backend = _backend(program, shapes, target)
+    if backend == "library":
+        return library.run(program, arguments, shapes, target, relaunch)
+
+    def flat(argument: Array, shape: Shape, event: Shape) -> Array:
+        if math.prod(shape) < batch and math.prod(shape) == 1:
+            return argument.reshape(event)
+        return jnp.broadcast_to(argument, full + event).reshape(batch, *event)
+
+    rows = list(map(flat, arguments, shapes, map(shape_of, program.inputs)))
+    if backend == "pallas":
+        from gaussjax._fusion import pallas  # noqa: PLC0415 - slow to import, and seldom needed
+
+        results = pallas.run(program, rows, batch, target.platform)
+    else:
+        results = {"tiled": tiled.run, "portable": portable.run}[backend](program, rows, batch)
+    return [x.reshape(full + x.shape[1:]) for x in results]
+
+
+def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
+    batch = math.prod(np.broadcast_shapes(*shapes))
+    atoms: list[Any] = [*program.inputs, *(v for step in program.steps for v in step.outvars)]
+    sizes = [math.prod(shape_of(atom)) for atom in atoms]
+    partly_shared = [i for i, shape in enumerate(shapes) if 1 < math.prod(shape) < batch]
+    if (
+        not program.matrix_steps
+        or 0 in (batch, *sizes)
+        or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
+    ):
+        return "library"
+    return target.choose(program.size, program.matrix_steps[0].outvars[0].aval.dtype, batch)

@@ -1,0 +1,199 @@
+"""Runs a formula for one example as a public operation: batched, compiled and checked."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gaussjax._arguments import (
+    ArrayLike,
+    as_floats,
+    as_mask,
+    broadcast_batches,
+    float_dtype,
+    is_traced,
+    require_shape,
+)
+from gaussjax._fusion import fuse
+from gaussjax._indices import Split
+from gaussjax._pytree import Batched
+
+
+class NotPositiveDefiniteError(ValueError):
+    """A plain call met a matrix that is not finite, symmetric and positive definite."""
+
+
+class Operand(Batched):
+    """A plain array argument, wrapped to say how many of its axes belong to one example."""
+
+    array: Array
+
+    def _without_data(self) -> Self:
+        return self if self.dtype == bool else self._replace(array=jnp.zeros_like(self.array))
+
+
+class Vector(Operand):
+    _fields = {"array": 1}
+
+
+class Matrix(Operand):
+    _fields = {"array": 2}
+
+
+def operand(
+    name: str, value: ArrayLike, like: Batched, *event: int | str, why: str = ""
+) -> Operand:
+    """A float argument with these event axes; a list or integers take the dtype of `like`."""
+    array = as_floats(name, value, like.dtype)
+    require_shape(name, array, *event, why=why)
+    return (Vector if len(event) == 1 else Matrix)._of(array)
+
+
+def mask_operand(observed: ArrayLike | None, dim: int) -> Vector | None:
+    if observed is None:
+        return None
+    mask = as_mask(observed)
+    require_shape("observed", mask, dim)
+    return Vector._of(mask)
+
+
+def nan_unless(is_valid: Array | bool, tree: Any) -> Any:
+    """Multiply by one or NaN, which unlike `where` also shows in the gradient."""
+    if is_valid is True:
+        return tree
+    return jax.tree.map(lambda x: x * jnp.where(is_valid, 1, x.dtype.type(np.nan)), tree)
+
+
+def run(formula: Callable[..., Any], /, *options: Any, **operands: Any) -> Any:
+    """Batch `formula(*options, **operands)`; a plain call raises where a traced one gives NaN."""
+    if is_traced(operands):
+        return run_unchecked(formula, *options, **operands)
+    result, is_suspect = _run_and_screen(formula, options, operands)
+    if not is_traced(is_suspect) and is_suspect.addressable_data(0).item():
+        _raise_if_a_matrix_is_bad(formula, options, operands)
+    return result
+
+
+def run_unchecked(formula: Callable[..., Any], /, *options: Any, **operands: Any) -> Any:
+    """Like `run`, but it never raises over values."""
+    return _run(formula, options, operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]) -> Any:
+    return _batch(formula, options, operands, lambda result, example: [])[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_and_screen(
+    formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
+) -> tuple[Any, Array]:
+    result, flags = _batch(formula, options, operands, _warning_signs)
+    return result, jnp.stack([flag.any() for flag in flags]).any()
+
+
+def _batch(
+    formula: Callable[..., Any],
+    options: tuple[Any, ...],
+    operands: dict[str, Any],
+    inspect: Callable[[Any, dict[str, Any]], list[Array]],
+) -> tuple[Any, list[Array]]:
+    batched = {name: x for name, x in operands.items() if isinstance(x, Batched)}
+    batch_shape = broadcast_batches({name: x.batch_shape for name, x in batched.items()})
+    dtype = float_dtype(*batched.values())
+    operands |= jax.tree.map(lambda x: x if x.dtype == bool else x.astype(dtype), batched)
+    event_ndims = [
+        ndim
+        for name, x in sorted(operands.items())
+        for ndim in (x._event_ndims() if name in batched else map(jnp.ndim, jax.tree.leaves(x)))
+    ]
+
+    def one_example(example: dict[str, Any]) -> tuple[Any, list[Array]]:
+        plain = {name: x.array if isinstance(x, Operand) else x for name, x in example.items()}
+        result = formula(*options, **plain)
+        verdicts = [x.is_valid for x in example.values() if isinstance(x, Split)]
+        verdicts += [x._has_valid_spread() for x in _parts(result) if isinstance(x, Batched)]
+        if verdicts := [verdict for verdict in verdicts if verdict is not True]:
+            result = nan_unless(functools.reduce(jnp.logical_and, verdicts), result)
+        return result, inspect(result, example)
+
+    result, flags = fuse(one_example, (operands,), event_ndims)
+    return jax.tree.map(lambda x: _spanning(batch_shape, x), result, is_leaf=_is_batched), flags
+
+
+def _is_batched(x: Any) -> bool:
+    return isinstance(x, Batched)
+
+
+def _parts(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_is_batched)
+
+
+def _spanning(batch_shape: tuple[int, ...], part: Any) -> Any:
+    """Expand a result to the whole batch. A type needs only its mean expanded, an operand nothing."""
+    if isinstance(part, Operand):
+        return part.array
+    if not isinstance(part, Batched):
+        return jnp.broadcast_to(part, batch_shape + part.shape[len(batch_shape) :])
+    if part.batch_shape == batch_shape:
+        return part
+    leaves, structure = jax.tree.flatten(part)
+    mean = part._event_ndims().index(1)
+    leaves[mean] = _spanning(batch_shape, leaves[mean])
+    return structure.unflatten(leaves)
+
+
+def _warning_signs(result: Any, example: dict[str, Any]) -> list[Array]:
+    """Flags for a NaN in the result or a malformed argument. A failure spoils a whole leaf."""
+    verdicts = [x._is_well_formed() for x in example.values() if isinstance(x, Batched)]
+    firsts = [jnp.isnan(x.reshape(-1)[0]) for x in jax.tree.leaves(result) if x.size]
+    return [*firsts, *(jnp.logical_not(verdict) for verdict in verdicts)]
+
+
+def _raise_if_a_matrix_is_bad(
+    formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
+) -> None:
+    """NaN that remains once means and data are zero comes from a matrix."""
+    batched = {name: x._without_data() for name, x in operands.items() if isinstance(x, Batched)}
+    is_bad = _bad_examples(formula, options, operands | batched)
+    if not is_bad.any():
+        return
+    index = tuple(int(i) for i in jnp.unravel_index(is_bad.argmax(), is_bad.shape))
+    place = f" at batch index {index[0] if len(index) == 1 else index}" if index else ""
+    suspects = {name: _example_at(index, x) for name, x in batched.items() if _holds_a_matrix(x)}
+    raise NotPositiveDefiniteError(
+        f"{_cause(suspects, place)} Under jax.jit a bad element gives NaN instead of this error."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bad_examples(
+    formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
+) -> Array:
+    return functools.reduce(jnp.logical_or, _batch(formula, options, operands, _warning_signs)[1])
+
+
+def _holds_a_matrix(x: Batched) -> bool:
+    return not isinstance(x, Vector | Matrix)
+
+
+def _example_at(index: tuple[int, ...], x: Batched) -> Batched:
+    own = index[len(index) - len(x.batch_shape) :]
+    return x[tuple(i if length > 1 else 0 for i, length in zip(own, x.batch_shape, strict=True))]
+
+
+def _cause(suspects: dict[str, Batched], place: str) -> str:
+    for name, example in suspects.items():
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(example)):
+            return f"{name}{place} is not finite: its matrix holds NaN or inf. Check what made it."
+        if not example._is_well_formed():
+            return f"{name}{place} has a matrix that is not symmetric. Check how it was built."
+    return (
+        f"{' or '.join(suspects)}{place} has a matrix that is not positive definite. If it is "
+        "singular by design, pass allow_singular=True where offered; if it is ill-conditioned, "
+        "use CholeskyGaussian or float64, or add to its diagonal."
+    )

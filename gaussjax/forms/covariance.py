@@ -1,0 +1,126 @@
+"""The Gaussian held as a mean and a covariance."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, is_traced, require_shape
+from gaussjax._indices import Coordinates, Split, take
+from gaussjax.forms.base import AnyGaussian
+from gaussjax.linalg import _definite, _semidefinite
+from gaussjax.linalg._basic import (
+    HIGHEST,
+    are_variances,
+    diagonal,
+    is_roughly_symmetric,
+    mask_square,
+    restrict,
+    symmetric,
+)
+from gaussjax.linalg._batched import partition, settled_schur
+
+
+class Gaussian(AnyGaussian):
+    """N(`mean`, `cov`), with `mean` (..., d) and positive semidefinite `cov` (..., d, d)."""
+
+    _fields = {"mean": 1, "cov": 2}
+
+    def __init__(self, mean: ArrayLike, cov: ArrayLike) -> None:
+        self._set_fields(mean, cov)
+
+    @classmethod
+    def from_samples(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
+        """The mean and covariance of the rows of `x` (..., n, d), dividing by the total weight."""
+        x = as_floats("x", x)
+        require_shape("x", x, "n", "d")
+        weights = as_floats("weights", [1] * x.shape[-2] if weights is None else weights, x.dtype)
+        require_shape("weights", weights, x.shape[-2], why="for the rows of x")
+        broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
+        if not is_traced(weights):
+            known = np.asarray(weights)
+            if (known < 0).any() or not known.any(axis=-1).all():
+                raise ValueError("x needs a row of positive weight, and no weight may be negative")
+        return cls(*_weighted_moments(x, weights))
+
+    def _check_event_shapes(self, *arrays: Array) -> None:
+        mean, cov = arrays
+        require_shape("mean", mean, "d")
+        require_shape("cov", cov, mean.shape[-1], mean.shape[-1], why="to match mean")
+
+    def _is_well_formed(self) -> Array:
+        return is_roughly_symmetric(self.cov)
+
+    def _has_valid_spread(self) -> Array:
+        return are_variances(self._variance())
+
+    def _is_semidefinite(self) -> Array:
+        return self._is_well_formed() & _semidefinite.is_semidefinite(self._covariance())
+
+    def _covariance(self) -> Array:
+        return symmetric(self.cov)
+
+    def _variance(self) -> Array:
+        return diagonal(self.cov)
+
+    def _precision(self) -> Array:
+        return _definite.inverse(self._covariance())
+
+    def _logdet(self) -> Array:
+        return _definite.logdet(self._covariance())
+
+    def _solve(self, columns: Array) -> Array:
+        return _definite.solve(self._covariance(), columns)
+
+    def _quadratic(self, b: Array) -> Array:
+        return _definite.quadratic(self._covariance(), b)
+
+    def _root(self) -> Array:
+        return _semidefinite.square_root(self._covariance())
+
+    def _lower(self) -> Array:
+        return _semidefinite.lower_root(self._covariance())
+
+    def _factor_and_diagonal(self) -> tuple[Array, None]:
+        return _definite.cholesky(self._covariance()), None
+
+    def _marginal(self, keep: Coordinates) -> Self:
+        return self._of(take(self.mean, keep), take(self.cov, keep, keep))
+
+    def _tidied(self) -> Self:
+        return self._replace(cov=self._covariance())
+
+    def _restrict(self, observed: Array) -> Self:
+        return self._replace(cov=restrict(observed, self.cov))
+
+    def _condition(self, by: Split, residual: Array) -> Self:
+        return self._eliminate(take(self.mean, by.rest), *partition(self.cov, by), residual)
+
+    def _condition_masked(self, observed: Array, residual: Array) -> Self:
+        cross = jnp.where(observed[:, None] & ~observed[None], self._covariance(), 0)
+        block, corner = self._restrict(observed)._covariance(), mask_square(~observed, self.cov)
+        return self._eliminate(self.mean, block, cross, corner, residual)
+
+    def _eliminate(
+        self, mean: Array, block: Array, cross: Array, corner: Array, residual: Array
+    ) -> Self:
+        shift = _definite.regress(block, cross, residual)
+        return self._of(mean + shift, settled_schur(block, cross, corner))
+
+    def _support(self, rtol: float | None) -> _semidefinite.Support:
+        return _semidefinite.covariance_support(self._covariance(), rtol)
+
+
+@jax.jit
+def _weighted_moments(x: Array, weights: Array) -> tuple[Array, Array]:
+    shares = (weights / weights.sum(axis=-1, keepdims=True))[..., None]
+    shares = jax.lax.expand_dims(shares, range(x.ndim - shares.ndim))
+    x = jnp.where(shares != 0, jax.lax.expand_dims(x, range(shares.ndim - x.ndim)), 0)
+    # Centred twice: the first mean's rounding error can rival the spread.
+    rough_mean = jnp.sum(shares * x, axis=-2, keepdims=True)
+    correction = jnp.sum(shares * (x - rough_mean), axis=-2, keepdims=True)
+    centred = x - rough_mean - correction
+    cov = jnp.matmul((shares * centred).mT, centred, precision=HIGHEST)
+    return (rough_mean + correction)[..., 0, :], symmetric(cov)

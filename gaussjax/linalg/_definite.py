@@ -1,0 +1,128 @@
+"""Functions of one symmetric positive definite matrix, with closed-form derivatives.
+
+Each one factorises for itself; a fused kernel merges the repeats into one elimination.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core.primitives import cholesky_p
+
+from gaussjax._operation import nan_unless
+from gaussjax.linalg._basic import diagonal, dot, epsilon, identity_like, inner, symmetric
+from gaussjax.linalg._triangular import log_abs_det, solve_lower
+
+Arrays = tuple[Array, ...]
+
+
+def _factor(a: Array) -> Array:
+    """The Cholesky factor, with anything above its diagonal."""
+    return cholesky_p.bind(a)
+
+
+def cancellation(a: Array) -> Array:
+    """By what factor each pivot is smaller than the diagonal entry that it came from."""
+    return lax.stop_gradient(diagonal(a) / jnp.square(diagonal(_factor(a))))
+
+
+def is_definite(a: Array) -> Array:
+    """Whether every pivot is finite and stands clear of its own rounding error."""
+    return jnp.all(cancellation(a) < 0.25 / epsilon(a))
+
+
+def unchecked_cholesky(a: Array) -> Array:
+    return jnp.tril(_factor(a))
+
+
+def cholesky(a: Array) -> Array:
+    return nan_unless(is_definite(a), unchecked_cholesky(a))
+
+
+def _whiten(a: Array, b: Array) -> Array:
+    return solve_lower(_factor(a), b)
+
+
+def _solve(a: Array, b: Array) -> Array:
+    return nan_unless(is_definite(a), solve_lower(_factor(a), _whiten(a, b), transpose=True))
+
+
+@jax.custom_jvp
+def solve(a: Array, b: Array) -> Array:
+    """a⁻¹b."""
+    return _solve(a, b)
+
+
+@solve.defjvp
+def _solve_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    (a, b), (d_a, d_b) = primals, tangents
+    x = solve(a, b)
+    return x, _solve(a, d_b - dot(d_a, x))
+
+
+@jax.custom_jvp
+def inverse(a: Array) -> Array:
+    root = _whiten(a, identity_like(a))
+    return nan_unless(is_definite(a), symmetric(inner(root, root)))
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    result = inverse(*primals)
+    return result, -symmetric(dot(result, dot(tangents[0], result)))
+
+
+@jax.custom_jvp
+def logdet(a: Array) -> Array:
+    return nan_unless(is_definite(a), 2 * log_abs_det(_factor(a)))
+
+
+@logdet.defjvp
+def _logdet_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    return logdet(*primals), jnp.sum(inverse(*primals) * tangents[0])
+
+
+@jax.custom_jvp
+def quadratic(a: Array, b: Array) -> Array:
+    """bᵀa⁻¹b for a vector; for a matrix, its sum over the columns."""
+    return nan_unless(is_definite(a), jnp.sum(jnp.square(_whiten(a, b))))
+
+
+@quadratic.defjvp
+def _quadratic_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    d_a, d_b = tangents
+    x = solve(*primals)
+    return quadratic(*primals), jnp.sum(x * (2 * d_b - dot(d_a, x)))
+
+
+@jax.custom_jvp
+def regress(block: Array, cross: Array, residual: Array) -> Array:
+    """crossᵀ block⁻¹ residual."""
+    return nan_unless(is_definite(block), inner(_whiten(block, cross), _whiten(block, residual)))
+
+
+@regress.defjvp
+def _regress_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    (block, cross, residual), (d_block, d_cross, d_residual) = primals, tangents
+    gain, weights = solve(block, cross), solve(block, residual)
+    tangent = inner(d_cross, weights) + inner(gain, d_residual - dot(d_block, weights))
+    return regress(*primals), tangent
+
+
+@jax.custom_jvp
+def schur(block: Array, cross: Array, corner: Array) -> Array:
+    """The symmetric part of corner − crossᵀ block⁻¹ cross."""
+    whitened = _whiten(block, cross)
+    return nan_unless(is_definite(block), symmetric(corner - inner(whitened, whitened)))
+
+
+@schur.defjvp
+def _schur_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+    (block, cross, _), (d_block, d_cross, d_corner) = primals, tangents
+    gain = solve(block, cross)
+    return schur(*primals), symmetric(d_corner + inner(gain, dot(d_block, gain) - 2 * d_cross))
+
+
+def schur_rounding(block: Array, corner: Array) -> Array:
+    """How far below zero rounding alone may push each diagonal entry of `schur`."""
+    relative = 16 * epsilon(block) * (1 + jnp.sum(cancellation(block)))
+    return jnp.minimum(relative, 0.03) * diagonal(corner)

@@ -1,0 +1,55 @@
+"""Triangular factors of one example."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gaussjax.linalg._basic import diagonal, diagonal_matrix, dot, epsilon
+
+
+def solve_lower(lower: Array, b: Array, *, transpose: bool = False) -> Array:
+    """L⁻¹b or L⁻ᵀb for a vector or matrix `b`, reading only the lower triangle."""
+    columns = b[:, None] if b.ndim == 1 else b
+    return lax.linalg.triangular_solve(
+        lower, columns, left_side=True, lower=True, transpose_a=transpose
+    ).reshape(b.shape)
+
+
+def log_abs_det(lower: Array) -> Array:
+    return jnp.sum(jnp.log(jnp.abs(diagonal(lower))))
+
+
+def live_pivots(lower: Array) -> Array:
+    """Which rows of a triangularised factor reach, beyond rounding, outside those above them."""
+    rounding = 2 * math.sqrt(len(lower)) * epsilon(lower)
+    return jnp.square(diagonal(lower)) > rounding**2 * jnp.sum(lower * lower, axis=1)
+
+
+def triangularise(rows: Array) -> Array:
+    """The lower-triangular L, with no negative pivot, for which L Lᵀ = rows rowsᵀ."""
+    missing = max(len(rows) - rows.shape[1], 0)
+    return _lq(jnp.pad(rows, ((0, 0), (0, missing))) if missing else rows)[0]
+
+
+@jax.custom_jvp
+def _lq(rows: Array) -> tuple[Array, Array]:
+    q, r = lax.linalg.qr(rows.T, full_matrices=False)
+    sign = jnp.where(diagonal(r) < 0, -1, r.dtype.type(1))[:, None]
+    return (sign * r).T, sign * q.T
+
+
+@_lq.defjvp
+def _lq_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+    """Unlike the derivative of `qr`, this is exact in float32 and finite at rank deficiency."""
+    lower, q = _lq(*primals)
+    (d_rows,) = tangents
+    live = live_pivots(lower)
+    stand_in = jnp.where(live, 0, 1 + jnp.sum(jnp.abs(lower), axis=1))
+    invertible = lower + diagonal_matrix(lax.stop_gradient(stand_in))
+    along_q = dot(d_rows, q.T)
+    # The rotation of Q that keeps L triangular.
+    turn = jnp.where(live[:, None], jnp.triu(solve_lower(invertible, along_q), 1), 0)
+    d_lower = jnp.tril(along_q - dot(lower, turn - turn.T))
+    return (lower, q), (d_lower, solve_lower(invertible, d_rows - dot(d_lower, q)))

@@ -1,0 +1,87 @@
+"""A Gaussian carried forward through a linear map."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from gaussjax._arguments import ArrayLike, require_type
+from gaussjax._operation import operand, run
+from gaussjax.forms import AnyGaussian, CholeskyGaussian, Gaussian
+from gaussjax.forms.base import require_gaussian
+from gaussjax.forms.cholesky import without_noise_pivots
+from gaussjax.linalg._basic import dot, epsilon, settle, symmetric
+from gaussjax.linalg._triangular import triangularise
+from gaussjax.linear_gaussian import LinearGaussian
+
+
+def require_model(prior: Any, model: Any) -> None:
+    require_gaussian("prior", prior)
+    require_type("model", model, LinearGaussian, "a LinearGaussian")
+    if model.matrix.shape[-1] != prior.dim:
+        raise ValueError(
+            f"model.matrix has shape {model.matrix.shape}, expected (..., m, {prior.dim}) "
+            "to match prior"
+        )
+
+
+def affine(g: AnyGaussian, matrix: ArrayLike, offset: ArrayLike | None = None) -> AnyGaussian:
+    """The Gaussian of `matrix` x + `offset`, in Cholesky form if `g` is, else a `Gaussian`."""
+    require_gaussian("g", g)
+    a = operand("matrix", matrix, g, "m", g.dim, why="to match g")
+    rows = a.array.shape[-2]
+    b = None if offset is None else operand("offset", offset, g, rows, why="to match matrix")
+    return run(_affine, g=g, matrix=a, offset=b)
+
+
+def _affine(g: AnyGaussian, matrix: Array, offset: Array | None) -> AnyGaussian:
+    mean = dot(matrix, g.mean) if offset is None else dot(matrix, g.mean) + offset
+    if isinstance(g, CholeskyGaussian):
+        return _from_rows(mean, dot(matrix, g._root()))
+    return Gaussian._of(mean, _projected(g, matrix))
+
+
+def predict(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+    """p(y) = ∫ model(y | x) prior(x) dx, in Cholesky form if `prior` is, else a `Gaussian`."""
+    require_model(prior, model)
+    return run(predicted, prior=prior, model=model)
+
+
+def predicted(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+    mean = model._mean_at(prior.mean)
+    if isinstance(prior, CholeskyGaussian):
+        return _from_rows(mean, output_rows(prior, model))
+    return Gaussian._of(mean, _projected(prior, model.matrix, model.noise))
+
+
+def joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+    """p(x, y), with x first, in Cholesky form if `prior` is, else a `Gaussian`."""
+    require_model(prior, model)
+    return run(_joint, prior=prior, model=model)
+
+
+def _joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+    mean = jnp.concatenate([prior.mean, model._mean_at(prior.mean)])
+    if isinstance(prior, CholeskyGaussian):
+        top = jnp.pad(prior._root(), ((0, 0), (0, model.noise.dim)))
+        bottom = jnp.concatenate([dot(model.matrix, prior._root()), model.noise._lower()], axis=1)
+        return CholeskyGaussian._of(mean, jnp.concatenate([top, bottom]))
+    cross, corner = prior._times(model.matrix.T), _projected(prior, model.matrix, model.noise)
+    return Gaussian._of(mean, jnp.block([[prior._covariance(), cross], [cross.T, corner]]))
+
+
+def output_rows(prior: CholeskyGaussian, model: LinearGaussian) -> Array:
+    """A square root of the covariance of y, whose first columns drive x."""
+    return jnp.concatenate([dot(model.matrix, prior._root()), model.noise._root()], axis=1)
+
+
+def _from_rows(mean: Array, rows: Array) -> CholeskyGaussian:
+    return CholeskyGaussian._of(mean, without_noise_pivots(triangularise(rows)))
+
+
+def _projected(g: AnyGaussian, matrix: Array, noise: AnyGaussian | None = None) -> Array:
+    """A Σ Aᵀ, plus the covariance of `noise`."""
+    cov = dot(matrix, g._times(matrix.T))
+    cov = symmetric(cov if noise is None else cov + noise._covariance())
+    rounding = 4 * g.dim * epsilon(cov) * jnp.sum(jnp.square(matrix) * g._variance()[None], axis=1)
+    return settle(cov, rounding)
