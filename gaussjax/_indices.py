@@ -14,8 +14,8 @@ from gaussjax._arguments import as_array
 IndexLike: TypeAlias = Any  # a list, tuple, range, slice or integer array
 Coordinates: TypeAlias = tuple[int, ...] | Array
 
-# Slices suit every back end, but past this many a gather compiles faster.
-_MOST_SLICES = 24
+# Cutting and joining suits every back end, but past this many pieces a gather compiles faster.
+_MOST_PIECES = 32
 
 
 @jax.tree_util.register_static
@@ -93,22 +93,27 @@ def chosen_then_rest(by: Split) -> Coordinates:
 def take(x: Array, *coordinates: Coordinates) -> Array:
     """Select along the leading axes of one example: rows, then columns."""
     for axis, chosen in enumerate(coordinates):
-        runs = _runs(chosen) if isinstance(chosen, tuple) else None
-        if runs is not None and len(runs) <= _MOST_SLICES:
-            slices = [lax.slice_in_dim(x, run.start, run.stop, run.step, axis) for run in runs]
-            x = lax.concatenate(slices, axis)
-        else:
-            x = jnp.take(x, jnp.asarray(chosen), axis, mode="clip")
+        x = separate(x, chosen, axis)[0]
     return x
 
 
-def _runs(indices: tuple[int, ...]) -> list[range]:
-    """Cut `indices` into ascending, evenly spaced runs."""
-    runs: list[range] = []
-    for index in indices:
-        last = runs[-1] if runs else None
-        if last and index > last[-1] and (len(last) == 1 or index - last[-1] == last.step):
-            runs[-1] = range(last.start, index + 1, index - last[-1])
-        else:
-            runs.append(range(index, index + 1))
-    return runs or [range(0)]
+def separate(x: Array, chosen: Coordinates, axis: int = 0) -> tuple[Array, Array]:
+    """The chosen part of one example along `axis`, and the rest."""
+    dim = x.shape[axis]
+    groups = chosen, complement(chosen, dim)
+    if isinstance(chosen, tuple):
+        starts = [[i for j, i in enumerate(g) if j == 0 or i != g[j - 1] + 1] for g in groups]
+        cuts = sorted(starts[0] + starts[1])
+        if 0 < len(cuts) <= _MOST_PIECES:
+            pieces = dict(zip(cuts, jnp.split(x, cuts[1:], axis), strict=True))
+            empty = [lax.slice_in_dim(x, 0, 0, axis=axis)]
+            first, second = (lax.concatenate([pieces[i] for i in s] or empty, axis) for s in starts)
+            return first, second
+    first, second = (jnp.take(x, jnp.asarray(g, int), axis, mode="clip") for g in groups)
+    return first, second
+
+
+def blocks(a: Array, chosen: Coordinates) -> tuple[Array, Array, Array]:
+    """The blocks chosen-chosen, chosen-rest and rest-rest of one matrix; the middle symmetrised."""
+    (block, above), (below, corner) = (separate(rows, chosen, 1) for rows in separate(a, chosen))
+    return block, 0.5 * (above + below.T), corner

@@ -19,7 +19,7 @@ def chosen(
     """
     name = platform or jax.default_backend()
     family = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}.get(name, "other")
-    return choice.Target(family, choice.requested.value).choose(size, dtype, batch)
+    return choice.Target(family, choice.requested.value).choose(size, size, dtype, batch)
 
 
 def use(name: str | None) -> AbstractContextManager[None]:

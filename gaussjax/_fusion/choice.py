@@ -11,22 +11,26 @@ requested = jax.make_user_context(default_value=None)
 
 
 class Row(NamedTuple):
-    platform: str
-    largest_size: dict[str, int]
+    platforms: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    largest_matrix: int  # of those factorised or multiplied
+    largest_argument: int
     smallest_batch: int
     backend: str
 
 
-# The first row that fits wins; "library" takes the rest.
+_FLOATS = ("float32", "float64")
+
+# The first row that fits wins; "library" takes the rest. "pallas" has no row until it has been
+# checked and timed on a GPU.
 _TABLE = (
-    Row("cpu", {"float32": 4, "float64": 4}, 1, "tiled"),
-    Row("cpu", {"float32": 32, "float64": 32}, 64, "tiled"),
-    Row("cuda", {"float32": 16, "float64": 16}, 1, "portable"),
-    Row("other", {"float32": 16, "float64": 16}, 1, "portable"),
+    Row(("cpu",), _FLOATS, 4, 8, 1, "tiled"),
+    Row(("cpu",), _FLOATS, 32, 64, 64, "tiled"),
+    Row(("cuda", "other"), _FLOATS, 16, 16, 1, "portable"),
 )
 
-# A requested back end applies up to these sizes, past which unrolled code compiles too slowly.
-_LARGEST_REQUESTED = {"tiled": 64, "portable": 32, "pallas": 16}
+# How far a requested back end reaches before its unrolled code grows too long.
+LARGEST_REQUESTED = {"tiled": 64, "portable": 32, "pallas": 16, "library": 0}
 
 
 class Target(NamedTuple):
@@ -35,19 +39,22 @@ class Target(NamedTuple):
     platform: str
     requested: str | None
 
-    def choose(self, size: int, dtype: Any, batch: int) -> str:
-        """The back end for `batch` examples whose longest axis is `size`."""
+    def choose(self, matrix: int, argument: int, dtype: Any, batch: int) -> str:
+        """The back end for `batch` examples, given the longest axes of their arrays."""
         if self.requested == "tiled" and self.platform != "cpu":
             raise ValueError("the 'tiled' back end is a sequential loop and runs only on a CPU")
+        if self.requested == "pallas" and self.platform == "other":
+            raise ValueError("the 'pallas' back end needs an NVIDIA GPU, or a CPU to interpret it")
         if self.requested is not None:
-            return (
-                self.requested if size <= _LARGEST_REQUESTED.get(self.requested, 0) else "library"
-            )
+            fits = max(matrix, argument) <= LARGEST_REQUESTED[self.requested]
+            return self.requested if fits else "library"
         fitting = (
             row.backend
             for row in _TABLE
-            if row.platform == self.platform
-            and size <= row.largest_size[np.dtype(dtype).name]
+            if self.platform in row.platforms
+            and np.dtype(dtype).name in row.dtypes
+            and matrix <= row.largest_matrix
+            and argument <= row.largest_argument
             and batch >= row.smallest_batch
         )
         return next(fitting, "library")

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import jax
 from jax import Array
 
-from gaussjax._fusion.choice import Target
+from gaussjax._fusion import blocked
+from gaussjax._fusion.choice import LARGEST_REQUESTED, Target
 from gaussjax._fusion.program import Program, Shape, Step, bind, flatten, trace
 
 Relaunch: TypeAlias = Callable[..., Any]
@@ -48,6 +49,8 @@ def run(
 ) -> list[Array]:
     """Every result has the broadcast of `shapes` as its batch shape."""
 
+    in_blocks = blocked.Blocked(jax.jit(relaunch, static_argnums=0), LARGEST_REQUESTED["pallas"])
+
     def rule(step: Step, operands: list[Array]) -> Sequence[Array]:
         if step.primitive.name == "cond" and not step.params.get("branches_platforms"):
             branches = [Program.of(branch) for branch in step.params["branches"]]
@@ -60,8 +63,10 @@ def run(
         if batch < 2 or any(x.size == 0 for x in operands):
             return bind(step, operands)
         size = max(n for x in operands for n in x.shape[-2:])
-        if target.choose(size, operands[0].dtype, batch) != "library":
+        if target.choose(size, size, operands[0].dtype, batch) != "library":
             return relaunch(lambda *matrices: bind(step, matrices), *operands)
+        if target.requested == "pallas" and step.primitive.name != "qr" and size <= blocked.LARGEST:
+            return [in_blocks.run(step, *operands)]
         if target.platform == "cpu" and _LAPACK_BATCHES_CAN_HANG:
             flat = [x.reshape(batch, *x.shape[-2:]) for x in operands]
             results = jax.lax.map(lambda matrices: bind(step, matrices), flat)

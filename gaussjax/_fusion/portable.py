@@ -14,7 +14,9 @@ _LARGEST_ENTRYWISE = 8
 
 def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
-    entrywise = program.size <= _LARGEST_ENTRYWISE and scalars.supports(program)
+    entrywise = max(
+        program.largest_matrix, program.largest_argument
+    ) <= _LARGEST_ENTRYWISE and scalars.supports(program)
     evaluate = scalars.evaluate if entrywise else slabs.evaluate
     batch_last = [
         jnp.moveaxis(x, 0, -1) if x.ndim > len(shape_of(atom)) else x

@@ -6,6 +6,7 @@ Derivatives of a kernel are kernels, so a backward pass is fused like a forward 
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -157,7 +158,15 @@ def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel, backend: str
             kernel.program, arguments, kernel.batch_shapes(arguments), target, relaunch
         )
 
-    return sharding.lower_per_device(run, kernel, ctx, operands)
+    try:
+        return sharding.lower_per_device(run, kernel, ctx, operands)
+    except Exception as error:
+        # Pallas is marked unstable, so any release may break it in any way.
+        if backend != "pallas" or platform == "other":
+            raise
+        message = f"the 'pallas' back end failed with JAX {jax.__version__}; using 'portable'"
+        warnings.warn(f"{message}: {error!r}", stacklevel=1)
+        return _lower(platform, ctx, *operands, kernel=kernel, backend="portable")
 
 
 batching.primitive_batchers[fused_p] = _batch

@@ -1,5 +1,6 @@
 """A traced function of one example, as a flat list of steps that back ends can interpret."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,14 @@ def bind(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
 
 def shape_of(atom: Any) -> Shape:
     return tuple(atom.aval.shape)
+
+
+def size_of(atom: Any) -> int:
+    return math.prod(shape_of(atom))
+
+
+def longest_axis(arrays: Iterable[Any]) -> int:
+    return max((length for array in arrays for length in array.shape), default=1)
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -99,12 +108,17 @@ class Program:
         names = ("cholesky", "triangular_solve", "dot_general", "qr")
         return [step for step in self.steps if step.primitive.name in names]
 
-    @cached_property
-    def size(self) -> int:
-        """The longest axis of an argument, a result or a matrix operand."""
-        operands = (v for step in self.matrix_steps for v in step.invars)
-        atoms = (*operands, *self.inputs, *self.outputs)
-        return max((n for atom in atoms for n in shape_of(atom)), default=1)
+    @property
+    def largest_matrix(self) -> int:
+        return longest_axis(v.aval for step in self.matrix_steps for v in step.invars)
+
+    @property
+    def largest_argument(self) -> int:
+        return longest_axis(atom.aval for atom in (*self.inputs, *self.outputs))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix_steps[0].outvars[0].aval.dtype
 
     def __repr__(self) -> str:
         return f"Program({len(self.steps)} steps)"

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from gaussjax._fusion.program import Program, Step, bind, flatten, shape_of, trace
-from gaussjax._fusion.unrolled import EXPANSIONS
+from gaussjax._fusion.unrolled import EXPANSIONS, Style
 
 # NumPy's version of each operation, for the entries that are constants.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -128,7 +128,7 @@ class ScalarProgram:
     def _rule(self, step: Step, operands: list[Any], skip_zeros: bool = False) -> Sequence[Any]:
         name, params = step.primitive.name, step.params
         if name in EXPANSIONS:
-            expansion = functools.partial(EXPANSIONS[name], step, lambda x: x)
+            expansion = functools.partial(EXPANSIONS[name], step, Style(keep=lambda x: x))
             expanded = flatten(trace(expansion, (atom.aval for atom in step.invars)))
             rule = functools.partial(self._rule, skip_zeros=True)
             return expanded.run(operands, rule, self._constants)

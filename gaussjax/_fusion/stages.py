@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax._fusion import library, portable, tiled
+from gaussjax._fusion import library, portable, scalars, tiled
 from gaussjax._fusion.choice import Target
-from gaussjax._fusion.program import Program, Shape, shape_of, variables
+from gaussjax._fusion.program import Program, Shape, shape_of, size_of, variables
 
 
 def run(
@@ -91,7 +91,7 @@ def _run_stage(
 def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
     batch = math.prod(np.broadcast_shapes(*shapes))
     atoms: list[Any] = [*program.inputs, *(v for step in program.steps for v in step.outvars)]
-    sizes = [math.prod(shape_of(atom)) for atom in atoms]
+    sizes = [size_of(atom) for atom in atoms]
     partly_shared = [i for i, shape in enumerate(shapes) if 1 < math.prod(shape) < batch]
     if (
         not program.matrix_steps
@@ -99,4 +99,8 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
     ):
         return "library"
-    return target.choose(program.size, program.matrix_steps[0].outvars[0].aval.dtype, batch)
+    backend = target.choose(program.largest_matrix, program.largest_argument, program.dtype, batch)
+    is_scalar = scalars.supports(program) and all(
+        atom.aval.dtype in (bool, program.dtype) for atom in (*program.inputs, *program.outputs)
+    )
+    return "portable" if backend == "pallas" and not is_scalar else backend

@@ -1,64 +1,116 @@
 """Small-matrix arithmetic as elementwise operations, shared by every fused back end.
 
 Matrices lie on the leading axes. Any trailing axes are lanes: one example each.
-`keep` marks a value that should be stored and not recomputed.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from gaussjax._fusion.program import Step, shape_of
 
-Keep: TypeAlias = Callable[[Array], Array]
+_PANEL = 8
 
 
-def _cholesky(step: Step, keep: Keep, a: Array) -> list[Array]:
-    rows = []
-    for j in range(len(a)):
-        row = keep(a[0] / jnp.sqrt(a[0, 0]))
-        rows.append(_after_zeros(j, row))
-        a = a[1:, 1:] - _outer(row[1:], row[1:])
-    return [jnp.stack(rows).swapaxes(0, 1)]
+class Style(NamedTuple):
+    """How a back end wants the arithmetic laid out."""
+
+    keep: Callable[[Array], Array]  # marks a value to store and not recompute
+    most_unrolled: float = math.inf  # with more pivots than this, loop over them to compile sooner
 
 
-def _triangular_solve(step: Step, keep: Keep, triangle: Array, b: Array) -> list[Array]:
+def _panels(pivots: int, style: Style) -> list[slice]:
+    """Rows are finished a panel at a time, by a loop if the panel has several."""
+    count = pivots if pivots <= style.most_unrolled else math.ceil(pivots / _PANEL)
+    cuts = [pivots * i // count for i in range(count + 1)]
+    return list(map(slice, cuts, cuts[1:]))
+
+
+def _cholesky(step: Step, style: Style, a: Array) -> list[Array]:
+    """Left-looking, on the rows of U = Lᵀ; each panel holds its columns from the diagonal on."""
+    size = len(a)
+    done: list[Array] = []
+    for rows in _panels(size, style):
+        start, width = rows.start, rows.stop - rows.start
+        above = [panel[:, start - size :] for panel in done]
+        remainder = _less_products(a[rows, start:], [(u[:, :width], u) for u in above])
+        done.append(_finish(remainder, None, style))
+    padded = [jnp.pad(u, [(0, 0), (size - u.shape[1], 0)] + [(0, 0)] * (u.ndim - 2)) for u in done]
+    return [style.keep(jnp.concatenate(padded)).swapaxes(0, 1)]
+
+
+def _triangular_solve(step: Step, style: Style, triangle: Array, b: Array) -> list[Array]:
+    """Every variant, turned and flipped into forward substitution with Uᵀ."""
     left_side = step.params["left_side"]
     transposed = step.params["transpose_a"] == left_side
-    triangle = triangle.swapaxes(0, 1) if transposed else triangle
+    upper = triangle if transposed else triangle.swapaxes(0, 1)
     b = b if left_side else b.swapaxes(0, 1)
-    forward = step.params["lower"] != transposed
-    size, rows = len(b), []
-    for j in range(size) if forward else reversed(range(size)):
-        first, others = (b[0], b[1:]) if forward else (b[-1], b[:-1])
-        rows.append(keep(first / triangle[j, j]))
-        b = others - _outer(triangle[j + 1 :, j] if forward else triangle[:j, j], rows[-1])
-    solution = jnp.stack(rows if forward else rows[::-1])
+    backward = step.params["lower"] == transposed
+    if backward:
+        upper, b = jnp.flip(upper, (0, 1)), jnp.flip(b, 0)
+    panels = _panels(len(b), style)
+    done: list[Array] = []
+    for rows in panels:
+        pairs = [(upper[above, rows], x) for above, x in zip(panels, done, strict=False)]
+        done.append(_finish(_less_products(b[rows], pairs), upper[rows, rows], style))
+    solution = style.keep(jnp.concatenate(done))
+    solution = jnp.flip(solution, 0) if backward else solution
     return [solution if left_side else solution.swapaxes(0, 1)]
 
 
-def _qr(step: Step, keep: Keep, a: Array) -> list[Array]:
+def _finish(remainder: Array, upper: Array | None, style: Style) -> Array:
+    """Solve Uᵀ X = `remainder`; without `upper`, X itself is U, which is a factorisation."""
+
+    def divided(row: Array, j: int | Array) -> Array:
+        return style.keep(row / (jnp.sqrt(row[j]) if upper is None else upper[j, j]))
+
+    if len(remainder) == 1:
+        return divided(remainder[0], 0)[None]
+
+    def solve_row(j: Array, x: Array) -> Array:
+        # Rows from j on are still zero; the mask guards against anything below U's diagonal.
+        weights = lax.dynamic_slice_in_dim(
+            x if upper is None else upper, j, 1, 1, allow_negative_indices=False
+        )[:-1]
+        row = _less_products(remainder[j][None], [(weights, x[:-1])])[0]
+        return x.at[j].set(divided(style.keep(row) if upper is None else row, j))
+
+    remainder = style.keep(remainder)
+    if upper is not None:
+        is_upper = jnp.tri(len(upper), dtype=bool).T
+        upper = style.keep(jnp.where(lax.expand_dims(is_upper, range(2, upper.ndim)), upper, 0))
+    return lax.fori_loop(0, len(remainder), solve_row, jnp.zeros_like(remainder))
+
+
+def _qr(step: Step, style: Style, a: Array) -> list[Array]:
     """Modified Gram-Schmidt. A column that is lost in rounding gives a zero row of R."""
-    rounding = 4 * len(a) * jnp.finfo(a.dtype).eps ** 2
-    lost = keep(rounding * _fold(lax.add, a * a))
+    keep, count = style.keep, a.shape[1]
+    lost = keep(4 * len(a) * jnp.finfo(a.dtype).eps ** 2 * _fold(lax.add, a * a))
+
+    def project_out(a: Array, j: int | Array, lost: Array) -> tuple[Array, tuple[Array, Array]]:
+        overlaps = keep(functools.reduce(lax.add, _products(a[:, j][:, None], a))[0])
+        inverse_norm = keep(jnp.where(overlaps[j] <= lost, 0, 1 / jnp.sqrt(overlaps[j])))
+        direction, row = keep(a[:, j] * inverse_norm), overlaps * inverse_norm
+        return keep(a - direction[:, None] * row[None]), (direction, row)
+
+    if count > style.most_unrolled:
+        _, (q, r) = lax.scan(lambda a, x: project_out(a, *x), a, (jnp.arange(count), lost))
+        r = jnp.where(lax.expand_dims(jnp.tri(count, dtype=bool).T, range(2, r.ndim)), r, 0)
+        return [q.swapaxes(0, 1), r]
     directions, rows = [], []
-    for j in range(a.shape[1]):
-        column = keep(a[:, 0])
-        overlaps = keep(_fold(lax.add, column[:, None] * a))
-        inverse_norm = jnp.where(overlaps[0] <= lost[j], 0, 1 / jnp.sqrt(overlaps[0]))
-        direction, row = keep(column * inverse_norm), keep(overlaps * inverse_norm)
+    for j in range(count):
+        a, (direction, row) = project_out(a, 0, lost[j])
+        a = a[:, 1:]
         directions.append(direction)
-        rows.append(_after_zeros(j, row))
-        a = keep(a[:, 1:] - _outer(direction, row[1:]))
-    return [jnp.stack(directions).swapaxes(0, 1), jnp.stack(rows)]
+        rows.append(jnp.pad(row, [(j, 0)] + [(0, 0)] * (row.ndim - 1)))
+    return [keep(jnp.stack(directions)).swapaxes(0, 1), keep(jnp.stack(rows))]
 
 
-def _dot_general(step: Step, keep: Keep, *factors: Array) -> list[Array]:
+def _dot_general(step: Step, style: Style, *factors: Array) -> list[Array]:
     summed_axes, shared_axes = step.params["dimension_numbers"]
     arranged = []
     for factor, atom, summed, shared in zip(
@@ -70,31 +122,41 @@ def _dot_general(step: Step, keep: Keep, *factors: Array) -> list[Array]:
         moved = jnp.moveaxis(factor, (*summed, *shared), range(len(summed) + len(shared)))
         arranged.append(moved.reshape(*lengths, -1, *lanes))
     left, right = arranged
-    terms = (left[i][:, :, None] * right[i][:, None] for i in range(len(left)))
-    return [functools.reduce(lax.add, terms).reshape((*shape_of(step.outvars[0]), *lanes))]
+    pairs = zip(_rows(left), _rows(right), strict=True)
+    total = functools.reduce(lax.add, (x[:, :, None] * y[:, None] for x, y in pairs))
+    return [total.reshape((*shape_of(step.outvars[0]), *lanes))]
 
 
-def _reduction(combine: Callable[..., Array], step: Step, keep: Keep, x: Array) -> list[Array]:
+def _reduction(combine: Callable[..., Array], step: Step, style: Style, x: Array) -> list[Array]:
     for done, axis in enumerate(sorted(step.params["axes"])):
-        x = keep(_fold(combine, x, axis - done))
+        x = style.keep(_fold(combine, x, axis - done))
     return [x]
 
 
 def _fold(combine: Callable[..., Array], x: Array, axis: int = 0) -> Array:
-    terms = (lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis]))
-    return functools.reduce(combine, terms)
+    return functools.reduce(combine, _rows(x, axis))
 
 
-def _outer(column: Array, row: Array) -> Array:
-    return column[:, None] * row[None]
+def _products(left: Array, right: Array) -> list[Array]:
+    """The terms of leftᵀ right."""
+    shape = (left.shape[1], *right.shape[1:])
+    lanes = range(2, len(shape))
+    return [
+        lax.broadcast_in_dim(column, shape, (0, *lanes))
+        * lax.broadcast_in_dim(row, shape, (1, *lanes))
+        for column, row in zip(_rows(left), _rows(right), strict=True)
+    ]
 
 
-def _after_zeros(count: int, row: Array) -> Array:
-    widths = [(count, 0, 0)] + [(0, 0, 0)] * (row.ndim - 1)
-    return lax.pad(row, np.zeros((), row.dtype), widths)
+def _rows(x: Array, axis: int = 0) -> list[Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-EXPANSIONS: dict[str, Callable[..., Sequence[Any]]] = {
+def _less_products(x: Array, pairs: Sequence[tuple[Array, Array]]) -> Array:
+    return functools.reduce(lax.sub, (term for pair in pairs for term in _products(*pair)), x)
+
+
+EXPANSIONS: dict[str, Callable[..., list[Array]]] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
     "qr": _qr,

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, is_traced, require_shape
-from gaussjax._indices import Coordinates, Split, take
+from gaussjax._indices import Coordinates, Split, blocks, separate, take
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
@@ -20,7 +20,7 @@ from gaussjax.linalg._basic import (
     restrict,
     symmetric,
 )
-from gaussjax.linalg._batched import partition, settled_schur
+from gaussjax.linalg._batched import settled_schur
 
 
 class Gaussian(AnyGaussian):
@@ -96,7 +96,9 @@ class Gaussian(AnyGaussian):
         return self._replace(cov=restrict(observed, self.cov))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        return self._eliminate(take(self.mean, by.rest), *partition(self.cov, by), residual)
+        block, cross, corner = blocks(self.cov, by.chosen)
+        mean = separate(self.mean, by.chosen)[1]
+        return self._eliminate(mean, symmetric(block), cross, corner, residual)
 
     def _condition_masked(self, observed: Array, residual: Array) -> Self:
         cross = jnp.where(observed[:, None] & ~observed[None], self._covariance(), 0)

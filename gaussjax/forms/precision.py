@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
-from gaussjax._indices import Coordinates, Split, complement, take
+from gaussjax._indices import Coordinates, Split, blocks, take
 from gaussjax._operation import nan_unless, operand, run
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.forms.covariance import Gaussian
@@ -21,7 +21,6 @@ from gaussjax.linalg._basic import (
     mask_square,
     restrict,
     symmetric,
-    symmetric_block,
 )
 from gaussjax.linalg._batched import symmetric_operand
 from gaussjax.linalg._semidefinite import Support, axis_aligned_support
@@ -85,19 +84,15 @@ class PrecisionGaussian(AnyGaussian):
     def _root(self) -> Array:
         return self._colour(identity_like(self.precision))
 
-    def _blocks(self, rows: Coordinates, columns: Coordinates) -> tuple[Array, Array]:
-        square = symmetric(take(self.precision, rows, rows))
-        return square, symmetric_block(self.precision, rows, columns)
-
     def _marginal(self, keep: Coordinates) -> Self:
-        blocks = self._blocks(complement(keep, self.dim), keep)
-        corner = take(self.precision, keep, keep)
-        return self._of(take(self.mean, keep), _definite.schur(*blocks, corner))
+        kept, cross, dropped = blocks(self.precision, keep)
+        return self._of(take(self.mean, keep), _definite.schur(symmetric(dropped), cross.T, kept))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        block, cross = self._blocks(by.rest, by.chosen)
-        mean = take(self.mean, by.rest) - _definite.solve(block, dot(cross, residual))
-        return self._of(mean, nan_unless(_definite.is_definite(block), block))
+        _, cross, rest = blocks(self.precision, by.chosen)
+        rest = symmetric(rest)
+        mean = take(self.mean, by.rest) - _definite.solve(rest, inner(cross, residual))
+        return self._of(mean, nan_unless(_definite.is_definite(rest), rest))
 
     def _masked_blocks(self, observed: Array) -> tuple[Array, Array]:
         cross = jnp.where(~observed[:, None] & observed[None], self._precision(), 0)

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax._indices import Coordinates, take
-
 HIGHEST = lax.Precision.HIGHEST  # the default is TF32 on recent GPUs and bfloat16 on TPUs
 
 
@@ -20,11 +18,6 @@ def inner(a: Array, b: Array) -> Array:
 
 def symmetric(a: Array) -> Array:
     return 0.5 * (a + a.mT)
-
-
-def symmetric_block(a: Array, rows: Coordinates, columns: Coordinates) -> Array:
-    """A block of the symmetric part, reading only the entries that it needs."""
-    return 0.5 * (take(a, rows, columns) + take(a, columns, rows).T)
 
 
 def gram(rows: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Self
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, require_shape
-from gaussjax._indices import IndexLike, Split, split, take
+from gaussjax._indices import IndexLike, Split, blocks, split
 from gaussjax._operation import Operand, nan_unless, operand, run
 from gaussjax.linalg import _definite
 from gaussjax.linalg._basic import (
@@ -15,7 +15,6 @@ from gaussjax.linalg._basic import (
     is_roughly_symmetric,
     settle,
     symmetric,
-    symmetric_block,
 )
 
 
@@ -33,12 +32,6 @@ def symmetric_operand(name: str, a: ArrayLike) -> Symmetric:
     array = as_floats(name, a)
     require_shape(name, array, "d", "d")
     return Symmetric._of(array)
-
-
-def partition(a: Array, by: Split) -> tuple[Array, Array, Array]:
-    """The blocks chosen-chosen, chosen-rest and rest-rest, the last not yet symmetrised."""
-    block = symmetric(take(a, by.chosen, by.chosen))
-    return block, symmetric_block(a, by.chosen, by.rest), take(a, by.rest, by.rest)
 
 
 def settled_schur(block: Array, cross: Array, corner: Array) -> Array:
@@ -82,7 +75,8 @@ def schur_complement(a: ArrayLike, indices: IndexLike) -> Array:
 
 
 def _schur_complement(a: Array, by: Split) -> Array:
-    complement = settled_schur(*partition(a, by))
+    block, cross, corner = blocks(a, by.chosen)
+    complement = settled_schur(symmetric(block), cross, corner)
     return nan_unless(are_variances(diagonal(complement)), complement)
 
 
@@ -93,6 +87,5 @@ def block_inverse(a: ArrayLike, indices: IndexLike) -> tuple[Array, Array, Array
 
 
 def _block_inverse(a: Array, by: Split) -> tuple[Array, ...]:
-    whole = _definite.inverse(symmetric(a))
-    pairs = (by.rest, by.rest), (by.rest, by.chosen), (by.chosen, by.chosen)
-    return tuple(take(whole, *pair) for pair in pairs)
+    block, cross, corner = blocks(_definite.inverse(symmetric(a)), by.chosen)
+    return corner, cross.T, block

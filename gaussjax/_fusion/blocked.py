@@ -1,0 +1,65 @@
+"""Factorisations and solves too large for one thread, from kernels on blocks and matrix products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gaussjax._fusion.program import Step
+
+LARGEST = 64
+
+
+class Blocked:
+    """`launch(function, matrices)` runs a function of one block on a batch of them."""
+
+    def __init__(self, launch: Callable[..., Any], block: int) -> None:
+        self._launch, self._block = launch, block
+
+    def run(self, step: Step, a: Array, b: Array | None = None) -> Array:
+        if b is None:
+            return self._cholesky(a)
+        left_side, lower = step.params["left_side"], step.params["lower"]
+        transposed = step.params["transpose_a"] == left_side
+        x = self._solve(a if lower else a.mT, b if left_side else b.mT, transposed == lower)
+        return x if left_side else x.mT
+
+    def _cut(self, size: int) -> int:
+        return self._block * -(-size // (2 * self._block))
+
+    def _cholesky(self, a: Array) -> Array:
+        if a.shape[-1] <= self._block:
+            return self._launch(_factor_block, a)
+        k = self._cut(a.shape[-1])
+        top = self._cholesky(a[..., :k, :k])
+        side = self._solve(top, a[..., :k, k:], transposed=False).mT
+        bottom = self._cholesky(a[..., k:, k:] - _matmul(side, side.mT))
+        return jnp.block([[top, jnp.zeros_like(side.mT)], [side, bottom]])
+
+    def _solve(self, lower: Array, b: Array, transposed: bool) -> Array:
+        if lower.shape[-1] <= self._block:
+            inverse = self._launch(_invert_block, lower)
+            return _matmul(inverse.mT if transposed else inverse, b)
+        k = self._cut(lower.shape[-1])
+        top, side, bottom = lower[..., :k, :k], lower[..., k:, :k], lower[..., k:, k:]
+        if transposed:
+            second = self._solve(bottom, b[..., k:, :], transposed)
+            first = self._solve(top, b[..., :k, :] - _matmul(side.mT, second), transposed)
+        else:
+            first = self._solve(top, b[..., :k, :], transposed)
+            second = self._solve(bottom, b[..., k:, :] - _matmul(side, first), transposed)
+        return jnp.concatenate([first, second], axis=-2)
+
+
+def _factor_block(a: Array) -> Array:
+    return lax.linalg.cholesky(a, symmetrize_input=False)
+
+
+def _invert_block(lower: Array) -> Array:
+    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

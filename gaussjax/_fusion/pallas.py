@@ -1,0 +1,119 @@
+"""The Mosaic GPU back end: one example to a thread, read once, worked in registers, written once.
+
+The arithmetic is `ScalarProgram`'s, as in the portable back end; this file only loads and stores.
+"""
+
+import importlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gaussjax._fusion.program import Program, shape_of, size_of
+from gaussjax._fusion.scalars import ScalarProgram
+
+_PALLAS = "jax.pallas" if jax.__version_info__ >= (0, 12, 1) else "jax.experimental.pallas"
+pl = importlib.import_module(_PALLAS)
+plgpu = importlib.import_module(f"{_PALLAS}.mosaic_gpu")
+
+_THREADS = 128
+_SHARED_MEMORY_BYTES = 220 * 1024
+
+
+def run(program: Program, arguments: Sequence[Array], batch: int, platform: str) -> list[Array]:
+    """Results start with an axis of `batch`, as does each argument that is not shared."""
+    dtype, count, rows = program.dtype, len(arguments), max(batch, _THREADS)
+    widths = [size_of(atom) for atom in (*program.inputs, *program.outputs)]
+    tables = [_as_table(x, width, dtype) for x, width in zip(arguments, widths, strict=False)]
+    staging = _plan_staging(widths, dtype)
+    arithmetic = ScalarProgram(program)
+
+    def kernel(*refs: Any) -> None:
+        # The last block overlaps its neighbour, and both write the same values there.
+        start = jnp.minimum(lax.axis_index("block") * _THREADS, rows - _THREADS)
+        far = [
+            ref.at[pl.ds(start, _THREADS)] if ref.shape[0] > _THREADS else ref
+            for ref in refs[: len(widths)]
+        ]
+        staged = dict(zip(staging, refs[len(widths) :], strict=True))
+        near = [staged.get(i, ref) for i, ref in enumerate(far)]
+
+        def load(argument: int, index: tuple[int, ...]) -> Array:
+            atom = program.inputs[argument]
+            entry = _load(near[argument].at[:, int(np.ravel_multi_index(index, shape_of(atom)))])
+            return entry != 0 if atom.aval.dtype == bool else entry
+
+        for i in filter(lambda i: i < count, staged):
+            _copy(far[i], near[i], widths[i])
+        plgpu.commit_smem()  # a barrier for the block's threads
+        for ref, entries in zip(near[count:], arithmetic.evaluate(load), strict=True):
+            for column, entry in enumerate(entries):
+                ref[:, column] = _as_floats(entry, dtype)
+        plgpu.commit_smem()
+        for i in filter(lambda i: i >= count, staged):
+            _copy(near[i], far[i], widths[i])
+
+    results = plgpu.kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct((rows, width), dtype) for width in widths[count:]],
+        scratch_types=[plgpu.SMEM((_THREADS, width), dtype) for width in staging.values()],
+        grid=(-(-rows // _THREADS),),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+        ),
+        interpret=plgpu.InterpretGPUParams() if platform == "cpu" else None,
+    )(*tables)
+    return [
+        table[:batch].reshape(batch, *shape_of(atom)).astype(atom.aval.dtype)
+        for table, atom in zip(results, program.outputs, strict=True)
+    ]
+
+
+def _as_table(x: Array, width: int, dtype: np.dtype) -> Array:
+    """One row to an example; a shared argument or a short batch is repeated to fill a block."""
+    table = x.reshape(-1, width).astype(dtype)
+    return table if len(table) >= _THREADS else jnp.resize(table, (_THREADS, width))
+
+
+def _plan_staging(widths: Sequence[int], dtype: np.dtype) -> dict[int, int]:
+    """The tables that pass through shared memory, widest first while they fit, and their widths.
+
+    A thread that read its own row from global memory would use a sliver of each cache line.
+    Rows a multiple of eight wide get a spare column, or a warp would queue on a few banks.
+    """
+    room, plan = _SHARED_MEMORY_BYTES // (_THREADS * dtype.itemsize), {}
+    for i in sorted(range(len(widths)), key=lambda i: -widths[i]):
+        padded = widths[i] + (widths[i] % 8 == 0)
+        if 1 < padded <= room:
+            plan[i], room = padded, room - padded
+    return plan
+
+
+def _copy(source: Any, target: Any, width: int) -> None:
+    """Neighbouring threads move neighbouring entries."""
+    if source.shape == target.shape:
+        target[...] = _load(source)
+        return
+    # Mosaic stores to a padded table only one entry per thread at a time.
+    columns = math.gcd(width, _THREADS)
+    rows = _THREADS // columns
+    for row, column in itertools.product(range(0, _THREADS, rows), range(0, width, columns)):
+        piece = pl.ds(row, rows), pl.ds(column, columns)
+        target[piece] = _load(source.at[piece])
+
+
+def _load(ref: Any) -> Array:
+    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1), optimized=False)
+
+
+def _as_floats(entry: Any, dtype: np.dtype) -> Array:
+    if not isinstance(entry, Array):
+        constant = jnp.full((_THREADS,), entry, dtype)
+        return plgpu.layout_cast(constant, plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1))
+    return jnp.where(entry, dtype.type(1), dtype.type(0)) if entry.dtype == bool else entry
