@@ -32,16 +32,19 @@ class Operand(Batched):
 
     array: Array
 
-    def _without_data(self) -> Self:
-        return self if self.dtype == bool else self._replace(array=jnp.zeros_like(self.array))
-
 
 class Vector(Operand):
     _fields = {"array": 1}
 
+    def _without_data(self) -> Self:
+        return self if self.dtype == bool else self._replace(array=jnp.zeros_like(self.array))
+
 
 class Matrix(Operand):
     _fields = {"array": 2}
+
+    def _without_data(self) -> Self:
+        return self._replace(array=jnp.nan_to_num(self.array, posinf=0, neginf=0))
 
 
 def operand(
@@ -162,7 +165,8 @@ def _raise_if_a_matrix_is_bad(
     is_bad = _bad_examples(formula, options, operands | batched)
     if not is_bad.any():
         return
-    index = tuple(int(i) for i in jnp.unravel_index(is_bad.argmax(), is_bad.shape))
+    is_bad = np.asarray(is_bad)
+    index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
     place = f" at batch index {index[0] if len(index) == 1 else index}" if index else ""
     suspects = {name: _example_at(index, x) for name, x in batched.items() if _holds_a_matrix(x)}
     raise NotPositiveDefiniteError(
@@ -183,7 +187,10 @@ def _holds_a_matrix(x: Batched) -> bool:
 
 def _example_at(index: tuple[int, ...], x: Batched) -> Batched:
     own = index[len(index) - len(x.batch_shape) :]
-    return x[tuple(i if length > 1 else 0 for i, length in zip(own, x.batch_shape, strict=True))]
+    on_host = jax.device_get(x)
+    return on_host[
+        tuple(i if length > 1 else 0 for i, length in zip(own, x.batch_shape, strict=True))
+    ]
 
 
 def _cause(suspects: dict[str, Batched], place: str) -> str:

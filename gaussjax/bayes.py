@@ -125,7 +125,7 @@ def _update_through_latents(
     prior: AnyGaussian, model: LinearGaussian, residual: Array
 ) -> tuple[AnyGaussian, AnyGaussian]:
     """Many outputs with structured noise: y is low-rank plus diagonal, and costs O(m d²)."""
-    root = prior._root()
+    root = prior._lower()
     noise_factor, noise_diag = model.noise._factor_and_diagonal()
     factor = jnp.concatenate([dot(model.matrix, root), noise_factor], axis=1)
     evidence = LowRankGaussian._of(residual, factor, noise_diag)

@@ -1,7 +1,5 @@
 """Expectations of products of a Gaussian's coordinates."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,10 +8,8 @@ from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, require
 from gaussjax._operation import nan_unless, operand, run
 from gaussjax.forms import AnyGaussian, DiagonalGaussian, LowRankGaussian
 from gaussjax.forms.base import require_gaussian
-from gaussjax.linalg._basic import HIGHEST, dot, symmetric
-
-# `expected_gram` holds at most this many entries of outer products at a time.
-_CHUNK_ENTRIES = 2**20
+from gaussjax.linalg._basic import dot, symmetric
+from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
 
 
 def second_moment(g: AnyGaussian) -> Array:
@@ -69,47 +65,16 @@ def expected_gram(g: AnyGaussian, weights: ArrayLike | None = None) -> Array:
 @jax.jit
 def _expected_gram(g: AnyGaussian, weights: Array | None) -> Array:
     if weights is None:
-        weights = jnp.ones_like(g.mean, shape=g.batch_shape[-1:])
+        weights = jnp.ones(g.batch_shape[-1:], g.dtype)
     rank = max(weights.ndim, len(g.batch_shape))
     weights = lax.expand_dims(weights, range(rank - weights.ndim))
     g = g[(None,) * (rank - len(g.batch_shape))]
-    total = _sum_of_outer_products(weights, g.mean[..., None])
+    total = sum_of_outer_products(weights, g.mean[..., None])
     if isinstance(g, LowRankGaussian):
-        total += _sum_of_outer_products(weights, g.factor)
+        total += sum_of_outer_products(weights, g.factor)
     if isinstance(g, LowRankGaussian | DiagonalGaussian):
-        diag = _weighted_sum(weights, (g.diag if isinstance(g, LowRankGaussian) else g.variance))
-        return symmetric(total + jnp.vectorize(jnp.diag, signature="(d)->(d,d)")(diag))
-    return symmetric(total + _weighted_sum(weights, g.cov, "ij"))
-
-
-def _weighted_sum(weights: Array, terms: Array, event: str = "i") -> Array:
-    weights = _merged_if_shared(weights, terms.shape[-1 - len(event)])
-    return jnp.einsum(f"...n,...n{event}->...{event}", weights, terms, precision=HIGHEST)
-
-
-def _merged_if_shared(weights: Array, count: int) -> Array:
-    return weights.sum(axis=-1, keepdims=True) if count == 1 else weights
-
-
-def _sum_of_outer_products(weights: Array, columns: Array) -> Array:
-    """Σₙ weightₙ Cₙ Cₙᵀ for `columns` (..., n, q, r), never holding all n products."""
-    count, dim = columns.shape[-3:-1]
-    weights = _merged_if_shared(weights, count)
-    sums_per_matrix = math.prod(weights.shape[:-1]) // max(math.prod(columns.shape[:-3]), 1)
-    if sums_per_matrix <= 1:
-        weighted = weights[..., None, None] * columns
-        return jnp.einsum("...nir,...njr->...ij", weighted, columns, precision=HIGHEST)
-
-    def chunk(start: Array | int, length: int) -> Array:
-        part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
-        if part.shape[-1] == 1:
-            products = part * part.mT
-        else:
-            products = jnp.matmul(part, part.mT, precision=HIGHEST)
-        return _weighted_sum(lax.dynamic_slice_in_dim(weights, start, length, -1), products, "ij")
-
-    length = max(_CHUNK_ENTRIES // max(dim, 1) ** 2, 1)
-    whole, left_over = divmod(count, length)
-    total = chunk(whole * length, left_over)
-    add_chunk = jax.checkpoint(lambda i, total: total + chunk(i * length, length))
-    return lax.fori_loop(0, whole, add_chunk, total) if whole else total
+        diag = weighted_sum(weights, (g.diag if isinstance(g, LowRankGaussian) else g.variance))
+        return symmetric(
+            total + jnp.where(jnp.eye(g.dim, dtype=bool)[(None,) * (rank - 1)], diag[..., None], 0)
+        )
+    return symmetric(total + weighted_sum(weights, g.cov, "ij"))

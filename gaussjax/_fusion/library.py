@@ -53,7 +53,7 @@ def run(
 
     def rule(step: Step, operands: list[Array]) -> Sequence[Array]:
         if step.primitive.name == "cond" and not step.params.get("branches_platforms"):
-            branches = [Program.of(branch) for branch in step.params["branches"]]
+            branches = [flatten(branch) for branch in step.params["branches"]]
             runs = [functools.partial(branch.run, operands[1:], rule) for branch in branches]
             return jax.lax.switch(operands[0], runs)
         if step.primitive.name not in ("cholesky", "triangular_solve", "qr"):

@@ -1,5 +1,6 @@
 """Gives each device its own part of a sharded batch, so that kernels never communicate."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,12 +92,29 @@ def lower_per_device(
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     shapes = kernel.batch_shapes(ctx.avals_in)
     if devices > 1 and any(length > 1 for shape in shapes for length in shape):
-        run = _partitioned(run, kernel, shapes)
+        run, ctx = _partitioned(run, kernel, shapes), _with_mesh(ctx, devices)
     plain = {
         name: [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, name)]
         for name in ("avals_in", "avals_out")
     }
     return mlir.lower_fun(run, multiple_results=True)(ctx.replace(**plain), *operands)
+
+
+def _with_mesh(ctx: Any, count: int) -> Any:
+    """`custom_partitioning` reads shardings against a mesh, of which only the shape matters.
+
+    JAX supplies one only if it meets that primitive before lowering.
+    """
+    mesh = ctx.avals_out[0].sharding.mesh
+    if mesh.empty:
+        halvings = (count & -count).bit_length() - 1
+        sizes = (*[2] * halvings, count >> halvings)
+        mesh = jax.sharding.AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes))))
+    stand_ins = tuple(jax.devices(ctx.module_context.get_backend())[:count])
+    axes = dataclasses.replace(
+        ctx.module_context.axis_context, device_assignment=stand_ins, abstract_mesh=mesh
+    )
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def _partitioned(run: Callable[..., Any], kernel: Kernel, shapes: list[Shape]) -> Any:

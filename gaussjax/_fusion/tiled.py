@@ -40,7 +40,7 @@ def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]
 
     shapes = [(batch, *shape_of(atom)) for atom in program.outputs]
     outputs = [
-        _flat(lax.empty(shape, atom.aval.dtype))
+        _flat(jnp.zeros(shape, atom.aval.dtype))
         for shape, atom in zip(shapes, program.outputs, strict=True)
     ]
     outputs = lax.fori_loop(0, -(-batch // lanes), run_tile, outputs)

@@ -12,7 +12,6 @@ from gaussjax._indices import Coordinates, Split, blocks, separate, take
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
-    HIGHEST,
     are_variances,
     diagonal,
     is_roughly_symmetric,
@@ -21,6 +20,7 @@ from gaussjax.linalg._basic import (
     symmetric,
 )
 from gaussjax.linalg._batched import settled_schur
+from gaussjax.linalg._sums import sum_of_outer_products
 
 
 class Gaussian(AnyGaussian):
@@ -36,7 +36,9 @@ class Gaussian(AnyGaussian):
         """The mean and covariance of the rows of `x` (..., n, d), dividing by the total weight."""
         x = as_floats("x", x)
         require_shape("x", x, "n", "d")
-        weights = as_floats("weights", [1] * x.shape[-2] if weights is None else weights, x.dtype)
+        weights = as_floats(
+            "weights", np.ones(x.shape[-2], x.dtype) if weights is None else weights, x.dtype
+        )
         require_shape("weights", weights, x.shape[-2], why="for the rows of x")
         broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
         if not is_traced(weights):
@@ -124,5 +126,5 @@ def _weighted_moments(x: Array, weights: Array) -> tuple[Array, Array]:
     rough_mean = jnp.sum(shares * x, axis=-2, keepdims=True)
     correction = jnp.sum(shares * (x - rough_mean), axis=-2, keepdims=True)
     centred = x - rough_mean - correction
-    cov = jnp.matmul((shares * centred).mT, centred, precision=HIGHEST)
+    cov = sum_of_outer_products(shares[..., 0], centred[..., None])
     return (rough_mean + correction)[..., 0, :], symmetric(cov)

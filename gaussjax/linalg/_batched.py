@@ -1,7 +1,6 @@
 """The public functions. Each takes `a` of shape (..., d, d) and reads its symmetric part."""
 
 from collections.abc import Callable
-from typing import Self
 
 from jax import Array
 
@@ -23,9 +22,6 @@ class Symmetric(Operand):
 
     def _is_well_formed(self) -> Array:
         return is_roughly_symmetric(self.array)
-
-    def _without_data(self) -> Self:
-        return self
 
 
 def symmetric_operand(name: str, a: ArrayLike) -> Symmetric:

@@ -105,7 +105,7 @@ def _pivoted_cholesky(cov: Array, scale: Array, rtol: float) -> tuple[Array, Arr
         pivot = _first_largest(unexplained)
         column = (dot(scaled, pivot) - dot(root, dot(pivot, root))) / jnp.sqrt(unexplained.max())
         # By Cauchy-Schwarz no entry can exceed this, so noise cannot grow.
-        limit = jnp.sqrt(jnp.where(unexplained > -jnp.inf, jnp.maximum(unexplained, 0) + rtol, 0))
+        limit = jnp.sqrt(jnp.maximum(unexplained + rtol, 0))
         column = mask_rows(diagonal(cov) > 0, jnp.clip(column, -limit, limit))
         unexplained = jnp.where(pivot > 0, -jnp.inf, unexplained - column * column)
         return count + 1, root.at[:, count].set(column), pivots.at[count].set(pivot), unexplained

@@ -1,0 +1,57 @@
+"""Weighted sums over the last batch axis, n. All arrays have the same number of batch axes."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gaussjax.linalg._basic import HIGHEST
+
+# At most this many entries of outer products exist at a time.
+_CHUNK_ENTRIES = 2**20
+
+
+def weighted_sum(weights: Array, terms: Array, event: str = "i") -> Array:
+    """Σₙ weightₙ termₙ, where a term has one axis for each letter of `event`."""
+    weights = _merged_if_shared(weights, terms.shape[-1 - len(event)])
+    return _contract(f"...n,...n{event}->...{event}", weights, terms, weights.ndim)
+
+
+def sum_of_outer_products(weights: Array, columns: Array) -> Array:
+    """Σₙ weightₙ Cₙ Cₙᵀ for `columns` (..., n, q, r), never holding all n products."""
+    count, dim = columns.shape[-3:-1]
+    weights = _merged_if_shared(weights, count)
+    has_one_sum_each = math.prod(weights.shape[:-1]) <= math.prod(columns.shape[:-3])
+    if has_one_sum_each or _is_sharded(weights, columns):
+        weighted = weights[..., None, None] * columns
+        return _contract("...nir,...njr->...ij", weighted, columns, weights.ndim)
+
+    def chunk(start: Array | int, length: int) -> Array:
+        part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
+        is_one_column = part.shape[-1] == 1
+        products = part * part.mT if is_one_column else jnp.matmul(part, part.mT, precision=HIGHEST)
+        return weighted_sum(lax.dynamic_slice_in_dim(weights, start, length, -1), products, "ij")
+
+    length = max(_CHUNK_ENTRIES // max(dim, 1) ** 2, 1)
+    whole, left_over = divmod(count, length)
+    total = chunk(whole * length, left_over)
+    add_chunk = jax.checkpoint(lambda i, total: total + chunk(i * length, length))
+    return lax.fori_loop(0, whole, add_chunk, total) if whole else total
+
+
+def _merged_if_shared(weights: Array, count: int) -> Array:
+    return weights.sum(axis=-1, keepdims=True) if count == 1 else weights
+
+
+def _is_sharded(*arrays: Array) -> bool:
+    return any(any(jax.typeof(x).sharding.spec) for x in arrays)
+
+
+def _contract(formula: str, a: Array, b: Array, batch_axes: int) -> Array:
+    """`einsum`, told that a sum over a sharded n is to be replicated."""
+    sharding = None
+    if _is_sharded(a, b):
+        first, second = (x.sum(range(batch_axes - 1, x.ndim)) for x in (a, b))
+        sharding = jax.typeof(first * second).sharding
+    return jnp.einsum(formula, a, b, precision=HIGHEST, out_sharding=sharding)

@@ -1,0 +1,238 @@
+"""Each back end against the oracle, on both sides of every threshold and with partial tiles."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gaussjax as gj
+from tests import oracle
+from tests.helpers import FORMS, TOLERANCE, assert_close, covariances, each, random_gaussian
+from tests.operations import OPERATIONS, Differences, actual, expected, random_inputs
+
+ON_CPU = jax.default_backend() == "cpu"
+needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+PALLAS = pytest.param("pallas", marks=needs_pallas)
+FUSED = ["tiled" if ON_CPU else "portable"]
+PARTIAL_TILE = 131
+
+pytestmark = [
+    pytest.mark.accelerator,
+    pytest.mark.filterwarnings("error:the 'pallas' back end failed"),
+]
+
+
+def check_conditioning(d, batch, dtype, masked=False):
+    rng = np.random.default_rng(d)
+    g = random_gaussian(rng, "covariance", (batch,), d, dtype)
+    x = rng.standard_normal((batch, d)).astype(dtype)
+    if masked:
+        observed = rng.random((batch, d)) < 0.5
+        result = gj.condition_masked(
+            g, np.where(observed, x, np.nan), observed, return_log_prob=True
+        )
+    else:
+        given = rng.permutation(d)[: (d + 1) // 2]
+        observed = np.isin(np.arange(d), given)[None]
+        result = gj.condition(g, given, x[:, given], return_log_prob=True)
+
+    def textbook(g, x, seen):
+        posterior = oracle.condition_masked(g, x, seen)
+        log_prob = oracle.log_prob(oracle.seen(g, seen), x[seen])
+        return posterior if masked else oracle.seen(posterior, ~seen), log_prob
+
+    assert_close(result, each(textbook, oracle.dense(g), x, observed), TOLERANCE[dtype])
+    np.testing.assert_array_equal(result[0].cov, result[0].cov.mT)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 8, 9, 16, 17, 33, 64, 65, 200])
+@pytest.mark.parametrize("batch", [63, PARTIAL_TILE])
+def test_default_choice_at_every_size(d, batch):
+    check_conditioning(d, batch, "float32")
+
+
+@pytest.mark.parametrize(("d", "batch"), [(4, 1), (5, 63), (5, 64), (32, 64), (33, 64)])
+def test_masks_around_the_thresholds_in_float64(d, batch, x64):
+    check_conditioning(d, batch, "float64", masked=True)
+
+
+@pytest.mark.parametrize(
+    ("d", "batch", "dtype", "masked"),
+    [
+        (3, 5, "float64", True),
+        (4, PARTIAL_TILE, "float32", True),
+        (8, PARTIAL_TILE, "float32", False),
+    ],
+)
+@pytest.mark.parametrize("backend", ["portable", PALLAS])
+def test_accelerator_back_ends(backend, d, batch, dtype, masked):
+    with gj.backends.use(backend), jax.enable_x64(dtype == "float64"):
+        check_conditioning(d, batch, dtype, masked)
+
+
+def test_portable_back_end_by_slabs():
+    with gj.backends.use("portable"):
+        check_conditioning(11, 7, "float32", masked=True)
+
+
+@needs_pallas
+def test_pallas_in_blocks(monkeypatch):
+    if ON_CPU:  # the interpreter is too slow for real blocks
+        monkeypatch.setitem(gj._fusion.choice.LARGEST_REQUESTED, "pallas", 3)
+    d = 8 if ON_CPU else 50
+    a = covariances(np.random.default_rng(0), (3,), d)
+    with gj.backends.use("pallas"):
+        assert_close(gj.linalg.solve(a, a[..., :2] + 1), np.linalg.solve(a, a[..., :2] + 1))
+
+
+@pytest.mark.parametrize(
+    ("backend", "form", "name"),
+    [
+        *((FUSED[0], "covariance", name) for name in OPERATIONS),
+        *((FUSED[0], form, "condition_masked") for form in FORMS[1:4]),
+        (FUSED[0], "cholesky", "update"),
+        ("portable", "cholesky", "condition"),
+        ("portable", "covariance", "update"),
+        pytest.param("pallas", "covariance", "condition", marks=needs_pallas),
+    ],
+)
+def test_fused_values_and_gradients(backend, form, name):
+    inputs, observed = random_inputs(form, 5, d=3)
+    d = Differences(name, inputs, observed)
+    with gj.backends.use(backend):
+        both = jax.jit(lambda x: (actual(name)(x, observed), d.reverse(d.loss, d.u)(x)))
+        value, slope = both(inputs)
+    assert_close(value, expected(name, inputs, observed))
+    assert_close(slope, d.first, 2e-4)
+
+
+def test_triangularisation_by_a_loop():
+    inputs, observed = random_inputs("cholesky", 70, d=10)
+    for name in "condition", "condition_masked":
+        assert_close(actual(name)(inputs, observed), expected(name, inputs, observed))
+
+
+@pytest.mark.parametrize("condition_number", [1e1, 1e3, 1e5])
+@pytest.mark.parametrize("d", [4, 8, 24])
+def test_float32_error_is_within_three_times_lapacks(d, condition_number):
+    scipy_linalg = pytest.importorskip("scipy.linalg")
+    rng, k, batch = np.random.default_rng(0), d // 2, 300
+    basis = np.linalg.qr(rng.standard_normal((batch, d, d))).Q
+    cov = ((basis * np.geomspace(1, 1 / condition_number, d)) @ basis.mT).astype("float32")
+    cov, x = (cov + cov.mT) / 2, rng.standard_normal((batch, d)).astype("float32")
+
+    def lapack(cov, x):
+        lower = scipy_linalg.cholesky(cov, lower=True)
+        solved = scipy_linalg.solve_triangular(lower, x, lower=True)
+        w = scipy_linalg.solve_triangular(lower[:k, :k], cov[:k, k:], lower=True)
+        return w.T @ solved[:k], cov[k:, k:] - w.T @ w, solved @ solved
+
+    g = gj.Gaussian(np.zeros(d, "float32"), cov)
+    posterior = gj.condition(g, range(k), x[:, :k])
+    ours = posterior.mean, posterior.cov, gj.mahalanobis_squared(g, x)
+    exact = each(lapack, cov.astype(float), x.astype(float))
+    for mine, theirs, truth in zip(ours, each(lapack, cov, x), exact, strict=True):
+        assert theirs.dtype == np.float32
+        size = np.linalg.norm(truth.reshape(batch, -1), axis=1)
+        errors = [
+            np.linalg.norm((y - truth).reshape(batch, -1), axis=1) / size for y in (mine, theirs)
+        ]
+        assert errors[0].mean() <= 3 * errors[1].mean()
+
+
+def lowered(function, *arguments, platform):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+def everything_else(inputs, observed):
+    g, a = inputs.g, inputs.g.cov
+    return (
+        gj.sample(jax.random.key(0), g),
+        gj.expected_gram(g, observed.T),
+        gj.is_valid(g).astype(a.dtype),
+        gj.log_prob(g, inputs.x, allow_singular=True),
+        gj.Gaussian.from_samples(inputs.x),
+        gj.PrecisionGaussian.from_natural(inputs.x, a),
+        gj.CholeskyGaussian.from_unconstrained(inputs.x[:, :2], inputs.x[:, :3]),
+        [f(a) for f in (gj.linalg.cholesky, gj.linalg.inverse, gj.linalg.logdet)],
+        [f(a, [1]) for f in (gj.linalg.schur_complement, gj.linalg.block_inverse)],
+        gj.linalg.solve(a, a),
+    )
+
+
+@pytest.mark.parametrize(("form", "d"), [("covariance", 3), *((form, 20) for form in FORMS)])
+def test_lowers_for_accelerators_at_the_highest_precision(form, d):
+    inputs, observed = random_inputs(form, 3, d=d)
+
+    def loss(inputs):
+        results = [actual(name)(inputs, observed) for name in OPERATIONS]
+        return sum(x.sum() for x in jax.tree.leaves((results, everything_else(inputs, observed))))
+
+    traced = jax.jit(jax.value_and_grad(loss)).trace(inputs)
+    for platform in "cuda", "tpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        products = re.findall(r"stablehlo\.dot_general.*", text)
+        assert products
+        assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.parametrize("d", [4, 12, 32])
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_no_loop_reaches_an_accelerator(platform, d):
+    a = jax.ShapeDtypeStruct((100_000, d, d), "float32")
+    assert "while" not in lowered(gj.linalg.inverse, a, platform=platform)
+    with gj.backends.use("tiled"), pytest.raises(ValueError, match="only on a CPU"):
+        lowered(gj.linalg.inverse, a, platform=platform)
+
+
+@needs_pallas
+def test_pallas_lowers_to_one_kernel_each_way():
+    def loss(mean, cov):
+        return gj.log_prob(gj.Gaussian(mean, cov), 2 * mean).sum()
+
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((1000, 8), (1000, 8, 8))]
+    with gj.backends.use("pallas"):
+        text = lowered(jax.value_and_grad(loss, (0, 1)), *shapes, platform="cuda")
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 2
+
+
+def test_a_broken_pallas_falls_back_to_the_portable_back_end(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gaussjax._fusion.pallas", None)
+    monkeypatch.delattr(gj._fusion, "pallas", raising=False)
+    a = covariances(np.random.default_rng(0), (11,), 2)
+    with gj.backends.use("pallas"), pytest.warns(UserWarning, match="using 'portable'"):
+        assert_close(gj.linalg.inverse(a), np.linalg.inv(a))
+
+
+def test_the_choice_can_be_seen_and_overridden():
+    assert gj.backends.chosen(8, platform="cpu") == "tiled"
+    assert gj.backends.chosen(8, batch=10, platform="cpu") == "library"
+    assert (
+        gj.backends.chosen(8, platform="cuda")
+        == gj.backends.chosen(8, platform="tpu")
+        == "portable"
+    )
+    assert gj.backends.chosen(100, "float64", platform="cuda") == "library"
+    a = jnp.ones((100, 8, 8))
+    assert "lapack" not in lowered(gj.linalg.logdet, a, platform="cpu")
+    with gj.backends.use("library"):
+        assert gj.backends.chosen(8, platform="cpu") == "library"
+        assert "lapack" in lowered(gj.linalg.logdet, a, platform="cpu")
+    with pytest.raises(ValueError, match="unknown back end 'fast'"):
+        gj.backends.use("fast")
+
+
+@pytest.mark.skipif(ON_CPU, reason="needs an accelerator with 40 GB")
+@pytest.mark.parametrize("backend", [None, PALLAS])
+def test_the_last_rows_of_more_than_two_billion_entries(backend):
+    batch = 2**25 + 77
+    cov = covariances(np.random.default_rng(0), (), 8).astype("float32")
+    scale = 1 + (jnp.arange(batch) % 1021).astype("float32")
+    g = gj.Gaussian(jnp.zeros(8), jax.jit(lambda: scale[:, None, None] * cov)())
+    with gj.backends.use(backend):
+        result = gj.condition(g, range(4), jnp.ones((batch, 4)))[-200:]
+    mean, unit_cov = oracle.condition((np.zeros(8), cov), range(4), np.ones(4))
+    assert_close(result, (mean[None], np.asarray(scale[-200:])[:, None, None] * unit_cov))

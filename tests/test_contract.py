@@ -1,0 +1,81 @@
+"""Every operation, in every form and dtype, against the oracle and under every transformation."""
+
+import itertools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import gaussjax as gj
+from tests.helpers import FORMS, TOLERANCE, assert_close
+from tests.operations import OPERATIONS, Differences, actual, expected, random_inputs
+
+every_operation = pytest.mark.parametrize("name", OPERATIONS)
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+@pytest.fixture(autouse=True)
+def _strict(x64):
+    """With float64 enabled, a stray constant would widen float32 results."""
+    with gj.backends.use("library"):  # quickest to compile; test_backends.py covers the others
+        yield
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@every_form
+@every_operation
+def test_values_plain_and_under_jit_of_vmap(name, form, dtype):
+    inputs, observed = random_inputs(form, 3, dtype=dtype)
+    wanted = expected(name, inputs, observed)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for function in actual(name), jax.jit(jax.vmap(actual(name))):
+            result = function(inputs, observed)
+            assert_close(result, wanted, TOLERANCE[dtype])
+            chex.assert_type(jax.tree.leaves(result), np.dtype(dtype))
+
+
+@every_form
+@every_operation
+def test_derivatives_to_second_order(name, form):
+    inputs, observed = random_inputs(form, 3, dtype="float64")
+    d = Differences(name, inputs, observed)
+    first, second = jax.jit(lambda x: jax.jvp(d.reverse(d.loss, d.u), (x,), (d.v,)))(inputs)
+    assert_close(first, d.first, 1e-6)
+    assert_close(second, d.second, 2e-4)
+
+
+@every_form
+@every_operation
+def test_float32_gradient_with_shared_matrices(name, form):
+    inputs, observed = random_inputs(form, 3, shared=True)
+    d = Differences(name, inputs, observed)
+    assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
+
+
+@pytest.mark.parametrize(("form", "other_form"), list(itertools.permutations(FORMS, 2)))
+def test_every_pair_of_forms(form, other_form):
+    names = ["kl", "predict", "joint", "update", "reverse", "product"]
+    inputs, observed = random_inputs(form, 3, dtype="float64", other_form=other_form)
+    results = jax.jit(lambda *xs: [actual(name)(*xs) for name in names])(inputs, observed)
+    for name, result in zip(names, results, strict=True):
+        assert_close(result, expected(name, inputs, observed), TOLERANCE["float64"])
+
+
+@every_form
+def test_result_types(form):
+    inputs, observed = random_inputs(form, 3)
+    own = type(inputs.g)
+    propagated = own if form == "cholesky" else gj.Gaussian
+    updated = own if form in ("cholesky", "precision") else gj.Gaussian
+
+    def result(name):
+        return jax.eval_shape(OPERATIONS[name][0], inputs, observed)
+
+    assert type(result("condition")[0]) is type(result("marginal")) is own
+    assert type(result("conditional").noise) is type(result("call")) is own
+    assert type(result("condition_masked")[0]) is (gj.Gaussian if form == "precision" else own)
+    assert {type(result(name)) for name in ("affine", "predict", "joint")} == {propagated}
+    assert type(result("reverse")[0]) is type(result("reverse")[1].noise) is propagated
+    assert type(result("update")[0]) is updated
+    assert type(result("product")[0]) is (own if form == "diagonal" else updated)
