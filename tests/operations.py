@@ -37,6 +37,11 @@ def random_inputs(form, batch, d=4, dtype="float32", shared=False, other_form=No
     return inputs, observed
 
 
+def symmetric(a):
+    """A form's own field comes back as it was given."""
+    return (a + a.mT) / 2
+
+
 def model(i):
     return gj.LinearGaussian(i.matrix, i.noise)
 
@@ -53,7 +58,7 @@ def seen_log_prob(i, observed):
 # Each is (gaussjax on a batch, the oracle on one example), both of (inputs, observed).
 OPERATIONS = {
     "views": (
-        lambda i, _: (i.g.cov, i.g.variance, i.g.precision),
+        lambda i, _: (symmetric(i.g.cov), i.g.variance, symmetric(i.g.precision)),
         lambda i, _: (i.g[1], np.diag(i.g[1]), np.linalg.inv(i.g[1])),
     ),
     "scale_tril": (

@@ -79,11 +79,8 @@ def test_portable_back_end_by_slabs():
 
 
 @needs_pallas
-def test_pallas_in_blocks(monkeypatch):
-    if ON_CPU:  # the interpreter is too slow for real blocks
-        monkeypatch.setitem(gj._fusion.choice.LARGEST_REQUESTED, "pallas", 3)
-    d = 8 if ON_CPU else 50
-    a = covariances(np.random.default_rng(0), (3,), d)
+def test_pallas_in_blocks():
+    a = covariances(np.random.default_rng(0), (3,), 35)
     with gj.backends.use("pallas"):
         assert_close(gj.linalg.solve(a, a[..., :2] + 1), np.linalg.solve(a, a[..., :2] + 1))
 

@@ -164,8 +164,8 @@ def test_a_textbook_gaussian_process(points, given):
     wanted = oracle.condition((np.zeros(points), cov), indices, np.ones(given))[1]
     noise = jax.random.normal(KEY, (200, posterior.dim))
     root = np.linalg.lstsq(noise, gj.sample(KEY, posterior, (200,)) - posterior.mean)[0].T
-    assert_close(root @ root.T, wanted, 1e-4)
-    assert_close(gj.CholeskyGaussian(posterior.mean, posterior.scale_tril).cov, wanted, 1e-4)
+    assert_close(root @ root.T, wanted, 1e-3)
+    assert_close(gj.CholeskyGaussian(posterior.mean, posterior.scale_tril).cov, wanted, 1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -6,6 +6,7 @@ The arithmetic is `ScalarProgram`'s, as in the portable back end; this file only
 import importlib
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ pl = importlib.import_module(_PALLAS)
 plgpu = importlib.import_module(f"{_PALLAS}.mosaic_gpu")
 
 _THREADS = 128
+_INTERPRETER_LOCK = threading.Lock()
 _SHARED_MEMORY_BYTES = 220 * 1024
 
 
@@ -58,9 +60,10 @@ def run(program: Program, arguments: Sequence[Array], batch: int, platform: str)
         for i in filter(lambda i: i >= count, staged):
             _copy(near[i], far[i], widths[i])
 
-    results = plgpu.kernel(
+    result_types = [jax.ShapeDtypeStruct((rows, width), dtype) for width in widths[count:]]
+    launch = plgpu.kernel(
         kernel,
-        out_type=[jax.ShapeDtypeStruct((rows, width), dtype) for width in widths[count:]],
+        out_type=result_types,
         scratch_types=[plgpu.SMEM((_THREADS, width), dtype) for width in staging.values()],
         grid=(-(-rows // _THREADS),),
         grid_names=("block",),
@@ -68,11 +71,23 @@ def run(program: Program, arguments: Sequence[Array], batch: int, platform: str)
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
         ),
         interpret=plgpu.InterpretGPUParams() if platform == "cpu" else None,
-    )(*tables)
+    )
+    results = _interpreted(launch, result_types, tables) if platform == "cpu" else launch(*tables)
     return [
         table[:batch].reshape(batch, *shape_of(atom)).astype(atom.aval.dtype)
         for table, atom in zip(results, program.outputs, strict=True)
     ]
+
+
+def _interpreted(launch: Any, result_types: Any, tables: Sequence[Array]) -> list[Array]:
+    """The interpreter has ordered effects and global state, so it runs apart and alone."""
+    compiled = jax.jit(launch)
+
+    def call(*arrays: Array) -> list[np.ndarray]:
+        with _INTERPRETER_LOCK:
+            return jax.device_get(compiled(*arrays))
+
+    return jax.pure_callback(call, result_types, *tables)
 
 
 def _as_table(x: Array, width: int, dtype: np.dtype) -> Array:
