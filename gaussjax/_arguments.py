@@ -11,7 +11,7 @@ ArrayLike: TypeAlias = Any  # an array, a nested list, a DataFrame: whatever Num
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(tree))
 
 
 def as_array(name: str, value: ArrayLike) -> Any:
@@ -41,6 +41,8 @@ def float_dtype(*values: ArrayLike, default: Any = float) -> np.dtype:
 
 def as_floats(name: str, value: ArrayLike, default: Any = float) -> Any:
     """`value` as floats: its own width if it has one, else `default`."""
+    if isinstance(value, Array) and value.dtype == np.float32 and not value.weak_type:
+        return value  # the usual case, which plain calls need to be quick
     array = as_array(name, value)
     dtype = float_dtype(array if hasattr(value, "dtype") else None, default=default)
     return array if array.dtype == dtype else array.astype(dtype)
@@ -56,6 +58,8 @@ def as_mask(observed: ArrayLike) -> Any:
 def require_shape(name: str, array: Any, *event: int | str, why: str = "") -> None:
     """Require these trailing axes. A string is any length, the same wherever it is repeated."""
     trailing = array.shape[array.ndim - len(event) :]
+    if trailing == event:
+        return
     named: dict[str, int] = {}
     if array.ndim < len(event) or any(
         length != (named.setdefault(wanted, length) if isinstance(wanted, str) else wanted)

@@ -47,7 +47,10 @@ class Batched:
         self._align(float_dtype(*typed))
 
     def _align(self, dtype: Any) -> None:
-        rank = len(broadcast_batches(dict(zip(self._paths(), self._batch_shapes(), strict=True))))
+        shapes = self._batch_shapes()
+        if len(set(shapes)) > 1:
+            broadcast_batches(dict(zip(self._paths(), shapes, strict=True)))
+        rank = max(map(len, shapes))
 
         def aligned(x: Any, shape: tuple[int, ...]) -> Array:
             if not isinstance(x, Array) or x.dtype != dtype or x.weak_type:

@@ -118,7 +118,9 @@ class Program:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.matrix_steps[0].outvars[0].aval.dtype
+        """The float type that the program computes in."""
+        is_wide = any(atom.aval.dtype == np.float64 for atom in (*self.inputs, *self.outputs))
+        return np.dtype(np.float64 if is_wide else np.float32)
 
     def __repr__(self) -> str:
         return f"Program({len(self.steps)} steps)"

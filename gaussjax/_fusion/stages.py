@@ -93,8 +93,10 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
     atoms: list[Any] = [*program.inputs, *(v for step in program.steps for v in step.outvars)]
     sizes = [size_of(atom) for atom in atoms]
     partly_shared = [i for i, shape in enumerate(shapes) if 1 < math.prod(shape) < batch]
+    # Without linear algebra, transposing pays only where little has to be transposed back.
+    shrinks = 2 * sum(map(size_of, program.outputs)) <= sum(sizes[: len(shapes)])
     if (
-        not program.matrix_steps
+        not (program.matrix_steps or shrinks)
         or 0 in (batch, *sizes)
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
     ):

@@ -20,7 +20,7 @@ from gaussjax.linalg._basic import (
     symmetric,
 )
 from gaussjax.linalg._batched import settled_schur
-from gaussjax.linalg._sums import sum_of_outer_products
+from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
 
 
 class Gaussian(AnyGaussian):
@@ -36,14 +36,13 @@ class Gaussian(AnyGaussian):
         """The mean and covariance of the rows of `x` (..., n, d), dividing by the total weight."""
         x = as_floats("x", x)
         require_shape("x", x, "n", "d")
-        weights = as_floats(
-            "weights", np.ones(x.shape[-2], x.dtype) if weights is None else weights, x.dtype
-        )
-        require_shape("weights", weights, x.shape[-2], why="for the rows of x")
-        broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
-        if not is_traced(weights):
-            known = np.asarray(weights)
-            if (known < 0).any() or not known.any(axis=-1).all():
+        if x.shape[-2] == 0:
+            raise ValueError("x needs a row, and has none")
+        if weights is not None:
+            weights = as_floats("weights", weights, x.dtype)
+            require_shape("weights", weights, x.shape[-2], why="for the rows of x")
+            broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
+            if not is_traced(weights) and not _can_be_normalised(np.asarray(weights)):
                 raise ValueError("x needs a row of positive weight, and no weight may be negative")
         return cls(*_weighted_moments(x, weights))
 
@@ -117,14 +116,25 @@ class Gaussian(AnyGaussian):
         return _semidefinite.covariance_support(self._covariance(), rtol)
 
 
+def _can_be_normalised(weights: np.ndarray) -> bool:
+    return bool((weights >= 0).all() and weights.any(axis=-1).all())
+
+
 @jax.jit
-def _weighted_moments(x: Array, weights: Array) -> tuple[Array, Array]:
-    shares = (weights / weights.sum(axis=-1, keepdims=True))[..., None]
-    shares = jax.lax.expand_dims(shares, range(x.ndim - shares.ndim))
-    x = jnp.where(shares != 0, jax.lax.expand_dims(x, range(shares.ndim - x.ndim)), 0)
-    # Centred twice: the first mean's rounding error can rival the spread.
-    rough_mean = jnp.sum(shares * x, axis=-2, keepdims=True)
-    correction = jnp.sum(shares * (x - rough_mean), axis=-2, keepdims=True)
-    centred = x - rough_mean - correction
-    cov = sum_of_outer_products(shares[..., 0], centred[..., None])
-    return (rough_mean + correction)[..., 0, :], symmetric(cov)
+def _weighted_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
+    total: Array | int = x.shape[-2]
+    if weights is not None:
+        weights = jax.lax.expand_dims(weights, range(x.ndim - 1 - weights.ndim))
+        x = jax.lax.expand_dims(x, range(weights.ndim + 1 - x.ndim))
+        x, total = jnp.where(weights[..., None] != 0, x, 0), weights.sum(axis=-1)[..., None, None]
+
+    def average(rows: Array) -> Array:
+        return weighted_sum(weights, rows)[..., None, :] / total
+
+    # The first mean's rounding error can rival the spread, so it is measured and taken out.
+    rough_mean = average(x)
+    centred = x - rough_mean
+    error = average(centred)
+    cov = sum_of_outer_products(weights, centred[..., None]) / total - error.mT * error
+    varies = jnp.diagonal(cov, axis1=-2, axis2=-1)[..., None] > 0
+    return (rough_mean + error)[..., 0, :], symmetric(cov) * (varies & varies.mT).astype(x.dtype)

@@ -12,20 +12,23 @@ from gaussjax.linalg._basic import HIGHEST
 _CHUNK_ENTRIES = 2**20
 
 
-def weighted_sum(weights: Array, terms: Array, event: str = "i") -> Array:
+def weighted_sum(weights: Array | None, terms: Array, event: str = "i") -> Array:
     """Σₙ weightₙ termₙ, where a term has one axis for each letter of `event`."""
+    if weights is None:
+        return terms.sum(axis=-1 - len(event))
     weights = _merged_if_shared(weights, terms.shape[-1 - len(event)])
     return _contract(f"...n,...n{event}->...{event}", weights, terms, weights.ndim)
 
 
-def sum_of_outer_products(weights: Array, columns: Array) -> Array:
+def sum_of_outer_products(weights: Array | None, columns: Array) -> Array:
     """Σₙ weightₙ Cₙ Cₙᵀ for `columns` (..., n, q, r), never holding all n products."""
+    if weights is None:
+        return _cross_products(columns, columns)
     count, dim = columns.shape[-3:-1]
     weights = _merged_if_shared(weights, count)
     has_one_sum_each = math.prod(weights.shape[:-1]) <= math.prod(columns.shape[:-3])
     if has_one_sum_each or _is_sharded(weights, columns):
-        weighted = weights[..., None, None] * columns
-        return _contract("...nir,...njr->...ij", weighted, columns, weights.ndim)
+        return _cross_products(weights[..., None, None] * columns, columns)
 
     def chunk(start: Array | int, length: int) -> Array:
         part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
@@ -38,6 +41,12 @@ def sum_of_outer_products(weights: Array, columns: Array) -> Array:
     total = chunk(whole * length, left_over)
     add_chunk = jax.checkpoint(lambda i, total: total + chunk(i * length, length))
     return lax.fori_loop(0, whole, add_chunk, total) if whole else total
+
+
+def _cross_products(a: Array, b: Array) -> Array:
+    if a.shape[-1] == 1:  # spares XLA a transpose
+        return _contract("...ni,...nj->...ij", a[..., 0], b[..., 0], a.ndim - 2)
+    return _contract("...nir,...njr->...ij", a, b, a.ndim - 2)
 
 
 def _merged_if_shared(weights: Array, count: int) -> Array:
