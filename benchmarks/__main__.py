@@ -18,8 +18,14 @@ from benchmarks.plot import plot_ratios
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     groups = {"core": list(CORE), "algebra": list(ALGEBRA)}
-    parser.add_argument("--cases", nargs="+", default=["core"], choices=[*groups, *CASES], metavar="CASE",
-                        help=f"core, algebra, or any of: {'; '.join(CASES)}")  # fmt: skip
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        default=["core"],
+        choices=[*groups, *CASES],
+        metavar="CASE",
+        help=f"core, algebra, or any of: {'; '.join(CASES)}",
+    )
     parser.add_argument("--sizes", nargs="+", type=int, default=[4, 8, 16, 32, 64], metavar="D")
     parser.add_argument("--batch", nargs="+", type=int, help="default: as many as fill --megabytes")
     parser.add_argument("--megabytes", type=float, help="of covariances: 30 on a CPU, else 1000")

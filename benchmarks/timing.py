@@ -26,10 +26,9 @@ def median_seconds(call: Callable[[], Any], budget: float = 0.4) -> float:
 
 
 def copy_bandwidth(size: int) -> float:
-    """Bytes read and written per second by an elementwise pass over `size` bytes."""
+    """Bytes read and written per second by the best elementwise pass over `size` bytes."""
     x, shifted = jnp.ones(size // 4, "float32"), jax.jit(lambda x: x + 1)
-    seconds(lambda: shifted(x))
-    return 2 * x.nbytes / median_seconds(lambda: shifted(x))
+    return 2 * x.nbytes / min(seconds(lambda: shifted(x)) for _ in range(50))
 
 
 def device_name() -> str:

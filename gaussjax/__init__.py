@@ -1,7 +1,7 @@
 """Differentiable Gaussian algebra on JAX, fast on large batches and right in float32."""
 
 from gaussjax import backends, linalg
-from gaussjax._operation import NotPositiveDefiniteError
+from gaussjax._errors import NotPositiveDefiniteError
 from gaussjax.bayes import product, reverse, update
 from gaussjax.conditioning import condition, condition_masked, conditional, marginal
 from gaussjax.density import entropy, is_valid, kl, log_prob, mahalanobis_squared, sample

@@ -18,12 +18,19 @@ def as_array(name: str, value: ArrayLike) -> Any:
     """A JAX or NumPy array of real numbers or booleans; host data stays on the host."""
     if not isinstance(value, Array):
         try:
-            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+            value = jnp.asarray(value) if is_traced(value) else _on_host(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array: {error}") from None
     if value.dtype.kind not in "biuf" and not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
     return value
+
+
+def _on_host(value: ArrayLike) -> np.ndarray:
+    if np.ma.is_masked(value):
+        return value.astype(float).filled(np.nan)
+    array = np.asarray(value)
+    return np.array(array.tolist()) if array.dtype == object else array  # nullable DataFrames
 
 
 def float_dtype(*values: ArrayLike, default: Any = float) -> np.dtype:

@@ -56,7 +56,7 @@ def split(name: str, indices: IndexLike, dim: int) -> Split:
         return _known(name, tuple(array.tolist()), dim)
     if len(array) > dim:
         raise ValueError(f"{name} has {len(array)} entries, but there are only {dim} coordinates")
-    return _traced(array.astype(int), dim)  # type: ignore[attr-defined]
+    return _traced(array.astype(int), dim)
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +100,7 @@ def take(x: Array, *coordinates: Coordinates) -> Array:
 def separate(x: Array, chosen: Coordinates, axis: int = 0) -> tuple[Array, Array]:
     """The chosen part of one example along `axis`, and the rest."""
     dim = x.shape[axis]
-    groups = chosen, complement(chosen, dim)
+    groups: tuple[Any, Any] = chosen, complement(chosen, dim)
     if isinstance(chosen, tuple):
         starts = [[i for j, i in enumerate(g) if j == 0 or i != g[j - 1] + 1] for g in groups]
         cuts = sorted(starts[0] + starts[1])

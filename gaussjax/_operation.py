@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,58 +10,15 @@ import numpy as np
 from jax import Array
 
 from gaussjax._arguments import (
-    ArrayLike,
-    as_floats,
-    as_mask,
     broadcast_batches,
     float_dtype,
     is_traced,
-    require_shape,
 )
+from gaussjax._errors import bad_matrix_error
 from gaussjax._fusion import fuse
 from gaussjax._indices import Split
+from gaussjax._operands import Operand
 from gaussjax._pytree import Batched
-
-
-class NotPositiveDefiniteError(ValueError):
-    """A plain call met a matrix that is not finite, symmetric and positive definite."""
-
-
-class Operand(Batched):
-    """A plain array argument, wrapped to say how many of its axes belong to one example."""
-
-    array: Array
-
-
-class Vector(Operand):
-    _fields = {"array": 1}
-
-    def _without_data(self) -> Self:
-        return self if self.dtype == bool else self._replace(array=jnp.zeros_like(self.array))
-
-
-class Matrix(Operand):
-    _fields = {"array": 2}
-
-    def _without_data(self) -> Self:
-        return self._replace(array=jnp.nan_to_num(self.array, posinf=0, neginf=0))
-
-
-def operand(
-    name: str, value: ArrayLike, like: Batched, *event: int | str, why: str = ""
-) -> Operand:
-    """A float argument with these event axes; a list or integers take the dtype of `like`."""
-    array = as_floats(name, value, like.dtype)
-    require_shape(name, array, *event, why=why)
-    return (Vector if len(event) == 1 else Matrix)._of(array)
-
-
-def mask_operand(observed: ArrayLike | None, dim: int) -> Vector | None:
-    if observed is None:
-        return None
-    mask = as_mask(observed)
-    require_shape("observed", mask, dim)
-    return Vector._of(mask)
 
 
 def nan_unless(is_valid: Array | bool, tree: Any) -> Any:
@@ -137,7 +94,7 @@ def _parts(tree: Any) -> list[Any]:
 
 
 def _spanning(batch_shape: tuple[int, ...], part: Any) -> Any:
-    """Expand a result to the whole batch. A type needs only its mean expanded, an operand nothing."""
+    """Expand a result to the whole batch: of a type only the mean, of an operand nothing."""
     if isinstance(part, Operand):
         return part.array
     if not isinstance(part, Batched):
@@ -147,7 +104,7 @@ def _spanning(batch_shape: tuple[int, ...], part: Any) -> Any:
     leaves, structure = jax.tree.flatten(part)
     mean = part._event_ndims().index(1)
     leaves[mean] = _spanning(batch_shape, leaves[mean])
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _warning_signs(result: Any, example: dict[str, Any]) -> list[Array]:
@@ -162,16 +119,9 @@ def _raise_if_a_matrix_is_bad(
 ) -> None:
     """NaN that remains once means and data are zero comes from a matrix."""
     batched = {name: x._without_data() for name, x in operands.items() if isinstance(x, Batched)}
-    is_bad = _bad_examples(formula, options, operands | batched)
-    if not is_bad.any():
-        return
-    is_bad = np.asarray(is_bad)
-    index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
-    place = f" at batch index {index[0] if len(index) == 1 else index}" if index else ""
-    suspects = {name: _example_at(index, x) for name, x in batched.items() if _holds_a_matrix(x)}
-    raise NotPositiveDefiniteError(
-        f"{_cause(suspects, place)} Under jax.jit a bad element gives NaN instead of this error."
-    )
+    is_bad = np.asarray(_bad_examples(formula, options, operands | batched))
+    if is_bad.any():
+        raise bad_matrix_error(is_bad, batched)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -179,28 +129,3 @@ def _bad_examples(
     formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
 ) -> Array:
     return functools.reduce(jnp.logical_or, _batch(formula, options, operands, _warning_signs)[1])
-
-
-def _holds_a_matrix(x: Batched) -> bool:
-    return not isinstance(x, Vector | Matrix)
-
-
-def _example_at(index: tuple[int, ...], x: Batched) -> Batched:
-    own = index[len(index) - len(x.batch_shape) :]
-    on_host = jax.device_get(x)
-    return on_host[
-        tuple(i if length > 1 else 0 for i, length in zip(own, x.batch_shape, strict=True))
-    ]
-
-
-def _cause(suspects: dict[str, Batched], place: str) -> str:
-    for name, example in suspects.items():
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(example)):
-            return f"{name}{place} is not finite: its matrix holds NaN or inf. Check what made it."
-        if not example._is_well_formed():
-            return f"{name}{place} has a matrix that is not symmetric. Check how it was built."
-    return (
-        f"{' or '.join(suspects)}{place} has a matrix that is not positive definite. If it is "
-        "singular by design, pass allow_singular=True where offered; if it is ill-conditioned, "
-        "use CholeskyGaussian or float64, or add to its diagonal."
-    )

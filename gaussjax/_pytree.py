@@ -76,7 +76,7 @@ class Batched:
     def _map_leaves(self, function: Any) -> Self:
         """Apply `function(leaf, its batch shape)` to every leaf."""
         leaves, structure = jax.tree.flatten(self)
-        return structure.unflatten(map(function, leaves, self._batch_shapes()))
+        return jax.tree.unflatten(structure, map(function, leaves, self._batch_shapes()))
 
     def _replace(self, **changes: Any) -> Self:
         return self._of(*(changes.get(name, self.__dict__[name]) for name in self._fields))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike
-from gaussjax._operation import mask_operand, nan_unless, operand, run
+from gaussjax._operands import mask_operand, operand
+from gaussjax._operation import nan_unless, run
 from gaussjax.forms import (
     AnyGaussian,
     CholeskyGaussian,

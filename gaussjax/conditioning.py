@@ -8,7 +8,8 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_mask
 from gaussjax._indices import IndexLike, Split, split, take
-from gaussjax._operation import mask_operand, nan_unless, operand, run
+from gaussjax._operands import mask_operand, operand
+from gaussjax._operation import nan_unless, run
 from gaussjax.density import singular_log_prob
 from gaussjax.forms.base import AnyGaussian, require_gaussian
 from gaussjax.forms.precision import PrecisionGaussian

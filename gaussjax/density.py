@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, broadcast_batches, require_type
-from gaussjax._operation import Vector, mask_operand, operand, run, run_unchecked
+from gaussjax._operands import Vector, mask_operand, operand
+from gaussjax._operation import run, run_unchecked
 from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian, require_gaussian, require_same_dim
 from gaussjax.gamma import Gamma, gamma_kl
 from gaussjax.linalg._basic import all_finite, dot, epsilon

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, require_type
-from gaussjax._operation import operand, run
+from gaussjax._operands import operand
+from gaussjax._operation import run
 from gaussjax.forms import AnyGaussian, CholeskyGaussian, Gaussian
 from gaussjax.forms.base import require_gaussian
 from gaussjax.forms.cholesky import without_noise_pivots

@@ -5,14 +5,15 @@ from typing import Self
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
-from gaussjax._operation import operand, run
+from gaussjax._operands import operand
+from gaussjax._operation import run
 from gaussjax._pytree import Batched
 from gaussjax.forms.base import AnyGaussian, require_gaussian
 from gaussjax.linalg._basic import all_finite, dot
 
 
 class LinearGaussian(Batched):
-    """y = `matrix` x + e, with `matrix` (..., m, d) and e from `noise`, whose mean is the offset."""
+    """y = `matrix` x + e, with `matrix` (..., m, d); e follows `noise`, offset included."""
 
     _fields = {"matrix": 2, "noise": 0}
     matrix: Array

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, require_shape
-from gaussjax._operation import nan_unless, operand, run
+from gaussjax._operands import operand
+from gaussjax._operation import nan_unless, run
 from gaussjax.forms import AnyGaussian, DiagonalGaussian, LowRankGaussian
 from gaussjax.forms.base import require_gaussian
 from gaussjax.linalg._basic import dot, symmetric

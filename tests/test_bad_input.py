@@ -134,7 +134,7 @@ def test_under_transformations_only_the_bad_elements_are_nan(name, backend):
     ids=lambda g: type(g).__name__,
 )
 def test_every_form_refuses_what_it_cannot_factorise(g):
-    with pytest.raises(gj.NotPositiveDefiniteError, match="^g has .*allow_singular"):
+    with pytest.raises(gj.NotPositiveDefiniteError, match=r"^g has .*allow_singular"):
         gj.log_prob(g, [0, 0])
     with pytest.raises(gj.NotPositiveDefiniteError):
         gj.condition_masked(g, [0, 0], [True, True], return_log_prob=True)
@@ -159,7 +159,12 @@ def test_an_upper_triangular_factor_is_refused():
 def test_data_as_users_bring_it():
     wanted = gj.condition(G, [2, 0], jnp.array([1.0, 3.0]))
     cov = np.asarray(G.cov)
-    for convert in pd.DataFrame, np.ndarray.tolist, np.int64, jnp.bfloat16, np.float16:
+    assert np.isnan(gj.log_prob(G, np.ma.array([1, 2, 3], mask=[0, 1, 0])))
+
+    def nullable(x):
+        return pd.DataFrame(x).convert_dtypes()
+
+    for convert in pd.DataFrame, nullable, np.ndarray.tolist, np.int64, jnp.bfloat16, np.float16:
         g = gj.Gaussian(pd.Series([0, 0, 0]), convert(cov))
         for indices in (2, 0), slice(None, None, -2), np.array([2, 0], "uint8"), jnp.array([-1, 0]):
             result = gj.condition(g, indices, pd.Series([1, 3]))

@@ -17,8 +17,8 @@ def _no_timing(monkeypatch):
 
 def test_every_case_agrees_with_its_peers_and_is_reported(tmp_path):
     report, plot = tmp_path / "results.json", tmp_path / "results.png"
-    options = "--cases core algebra --sizes 5 --batch 3 --backends library --megabytes 1".split()
-    main([*options, "--json", str(report), "--plot", str(plot)])
+    options = "--cases core algebra --sizes 5 --batch 3 --backends library --megabytes 1"
+    main([*options.split(), "--json", str(report), "--plot", str(plot)])
     assert [result["case"] for result in json.loads(report.read_text())["results"]] == list(CASES)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -26,4 +26,4 @@ def test_every_case_agrees_with_its_peers_and_is_reported(tmp_path):
 def test_a_wrong_answer_stops_the_run(monkeypatch):
     monkeypatch.setitem(CASES, "log_prob", Case("cov", gj.linalg.inverse, lambda p, a: a))
     with pytest.raises(AssertionError, match="log_prob at d = 5 against JAX"):
-        main("--cases log_prob --sizes 5 --batch 3 --megabytes 1".split())
+        main(["--cases", "log_prob", "--sizes", "5", "--batch", "3", "--megabytes", "1"])

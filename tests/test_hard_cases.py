@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import gaussjax as gj
 from tests import oracle
-from tests.helpers import DENSE_FORMS, FORMS, assert_close, in_form, random_gaussian
+from tests.helpers import DENSE_FORMS, FORMS, assert_close, each, in_form, random_gaussian
 from tests.operations import inner, random_like
 
 S2 = np.array([[2, 1], [1, 2]])
@@ -107,6 +107,21 @@ def test_woodbury_does_not_cancel(backend):
     assert_allclose([posterior.mean, posterior.variance], [[3], [2e-8]], rtol=1e-4)
 
 
+@pytest.mark.parametrize("backend", [None, "library"])
+def test_fewer_given_coordinates_than_factors_and_next_to_no_noise(backend):
+    factor = np.random.default_rng(0).standard_normal((5, 3))
+    g = gj.LowRankGaussian(np.zeros(5), factor, np.outer([1e-6, 1e-10, 1e-20, 0], np.ones(5)))
+    with gj.backends.use(backend):
+        result = gj.condition(g, [0, 1], [1, -1], return_log_prob=True)
+
+    def textbook(g):
+        return oracle.condition(g, [0, 1], [1, -1]), oracle.log_prob(
+            oracle.marginal(g, [0, 1]), [1, -1]
+        )
+
+    assert_close(result, each(textbook, oracle.dense(g)))
+
+
 @pytest.mark.parametrize("allow_singular", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_mixed_units_are_not_singular(form, allow_singular):
@@ -115,7 +130,11 @@ def test_mixed_units_are_not_singular(form, allow_singular):
 
 
 def test_sample_moments_do_not_cancel():
-    assert_allclose(gj.Gaussian.from_samples([[10000], [10001], [10002]]).cov, [[2 / 3]], rtol=1e-6)
+    steps = np.arange(3)[:, None]
+    for x in [[10000], [10001], [10002]], jnp.asarray(1e4 + steps), 1.7e9 + steps, 10**12 + steps:
+        assert_allclose(gj.Gaussian.from_samples(x).cov, [[2 / 3]], rtol=1e-6)
+    assert gj.Gaussian.from_samples(jnp.full((3, 1), 1.7e9)).cov == 0
+    assert np.isnan(gj.Gaussian.from_samples([[1, np.nan], [2, 3]]).cov[1, 1])
 
 
 @pytest.mark.accelerator
@@ -197,8 +216,13 @@ def test_triangularising_at_rank_deficiency(backend):
 
 HANG = """
 import jax, numpy as np, gaussjax as gj
-batches = [gj.Gaussian(np.zeros(64), (i + 1) * jax.numpy.eye(64)).broadcast((8000,)) for i in range(4)]
-function = jax.jit(lambda gs: [gj.condition(g, range(k), np.ones(k)) for g, k in zip(gs, (32, 33, 34, 35))])
+shared = [gj.Gaussian(np.zeros(64), (i + 1) * np.eye(64)) for i in range(4)]
+batches = [g.broadcast((8000,)) for g in shared]
+
+@jax.jit
+def function(batches):
+    return [gj.condition(g, range(k), np.ones(k)) for k, g in enumerate(batches, 32)]
+
 for _ in range(3):
     assert [float(g.cov[-1, 0, 0]) for g in function(batches)] == [1, 2, 3, 4]
 """

@@ -27,7 +27,7 @@ def singular(form, root=ROOT):
 
 @pytest.mark.parametrize("form", SINGULAR_FORMS)
 def test_density_follows_scipy(form):
-    x = np.stack([ON_SUPPORT, ON_SUPPORT + [0, 0.1, 0, 0, 0], ON_SUPPORT + [0, 0, 0.01, 0, 0]])
+    x = ON_SUPPORT + np.array([[0, 0, 0, 0, 0], [0, 0.1, 0, 0, 0], [0, 0, 0.01, 0, 0]])
     result, dense = gj.log_prob(singular(form), x, allow_singular=True), (MEAN, ROOT @ ROOT.T)
     assert_close(result[0], oracle.singular_log_prob(dense, ON_SUPPORT))
     assert result[1:].tolist() == [-np.inf, -np.inf]

@@ -1,4 +1,4 @@
-"""Factorisations and solves too large for one thread, from kernels on blocks and matrix products."""
+"""Factorisations and solves too large for one thread, from kernels on blocks and products."""
 
 from collections.abc import Callable
 from typing import Any

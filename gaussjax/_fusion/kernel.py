@@ -66,7 +66,7 @@ class Kernel:
         return Kernel.of(selected, pick(avals, used)), used
 
     def tangent(self, moving: Positions) -> tuple["Kernel", Positions]:
-        """Maps (*arguments, *tangents of `moving`) to tangents of the outputs at these positions."""
+        """Maps (*arguments, *tangents of `moving`) to tangents of the outputs it lists."""
         avals = self.traced.in_avals
         moved = tuple(
             i

@@ -1,4 +1,4 @@
-"""The back end for large matrices: each step on its own, by LAPACK, cuSOLVER or a smaller kernel."""
+"""The back end for large matrices: a step at a time, by LAPACK, cuSOLVER or a smaller kernel."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ def vectorise(
         out_axes = [0 if any(in_axes[i] == 0 for i in source) else None for source in sources]
         inner = functools.partial(mapped, depth=depth + 1)
         if 0 in in_axes:
-            inner = jax.vmap(inner, in_axes, out_axes)  # type: ignore[assignment]
+            inner = jax.vmap(inner, in_axes, out_axes)
         results = inner(*(x if i == 0 else x[0] for x, i in zip(arguments, in_axes, strict=True)))
         return [x if i == 0 else x[None] for x, i in zip(results, out_axes, strict=True)]
 
@@ -61,7 +61,7 @@ def run(
         batch_shape = operands[0].shape[:-2]
         batch = math.prod(batch_shape)
         if batch < 2 or any(x.size == 0 for x in operands):
-            return bind(step, operands)
+            return _column_major(step, operands)
         size = max(n for x in operands for n in x.shape[-2:])
         if target.choose(size, size, operands[0].dtype, batch) != "library":
             return relaunch(lambda *matrices: bind(step, matrices), *operands)
@@ -69,10 +69,21 @@ def run(
             return [in_blocks.run(step, *operands)]
         if target.platform == "cpu" and _LAPACK_BATCHES_CAN_HANG:
             flat = [x.reshape(batch, *x.shape[-2:]) for x in operands]
-            results = jax.lax.map(lambda matrices: bind(step, matrices), flat)
+            results = jax.lax.map(lambda matrices: _column_major(step, matrices), flat)
             return [x.reshape(batch_shape + x.shape[1:]) for x in results]
-        return bind(step, operands)
+        return _column_major(step, operands)
 
     sources = [range(len(arguments))] * len(program.outputs)
     batched = vectorise(lambda *example: program.run(example), shapes, sources)
     return flatten(trace(batched, arguments)).run(arguments, rule)
+
+
+def _column_major(step: Step, operands: Sequence[Array]) -> Sequence[Array]:
+    """The same step on transposes, which LAPACK reads from row-major arrays without a copy."""
+    if step.primitive.name == "cholesky":
+        return bind(step, [operands[0].mT])
+    if step.primitive.name == "triangular_solve" and math.prod(operands[1].shape[:-2]) > 1:
+        flipped = {name: not step.params[name] for name in ("left_side", "transpose_a")}
+        mirrored = step.replace(params={**step.params, **flipped})
+        return [bind(mirrored, [operands[0], operands[1].mT])[0].mT]
+    return bind(step, operands)

@@ -37,14 +37,16 @@ def fuse(function: Callable[..., Any], arguments: Any, event_ndims: Sequence[int
 
     def flat(*example: Array) -> list[Array]:
         nonlocal result_structure
-        results, result_structure = jax.tree.flatten(function(*structure.unflatten(example)))
+        results, result_structure = jax.tree.flatten(
+            function(*jax.tree.unflatten(structure, example))
+        )
         return results
 
     pairs = list(zip(leaves, ranks, strict=True))
     kernel = Kernel.of(flat, (jax.ShapeDtypeStruct(x.shape[r:], x.dtype) for x, r in pairs))
     aligned = [jax.lax.expand_dims(x, range(max(ranks) - rank)) for x, rank in pairs]
     results = _launch(aligned, kernel=kernel, backend=choice.requested.value)
-    return jax.tree.unflatten(result_structure, results)  # type: ignore[arg-type]
+    return jax.tree.unflatten(result_structure, results)
 
 
 def _launch(arguments: Sequence[Any], *, kernel: Kernel, backend: str | None) -> list[Array]:

@@ -69,7 +69,7 @@ class Program:
         values = dict(zip(self.inputs, arguments, strict=True))
 
         def read(atom: Any) -> Any:
-            if isinstance(atom, core.Literal):
+            if not isinstance(atom, core.Var):
                 return lift(np.asarray(atom.val, atom.aval.dtype))
             if atom not in values:
                 values[atom] = lift(self.constants[atom])

@@ -31,7 +31,7 @@ def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
 def _pad(x: np.ndarray, fill: np.ndarray, *, padding_config: Any) -> np.ndarray:
@@ -63,7 +63,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
 
 class Load(NamedTuple):
     argument: int
-    index: tuple[int, ...]
+    position: tuple[int, ...]
 
 
 class Constant(NamedTuple):

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from gaussjax._fusion.branches import any_example_p
 from gaussjax._fusion.program import Program, Step, bind, shape_of, size_of, variables
-from gaussjax._fusion.rarely import any_example_p
 from gaussjax._fusion.scalars import ELEMENTWISE
 from gaussjax._fusion.unrolled import EXPANSIONS, Style
 

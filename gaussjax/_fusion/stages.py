@@ -1,16 +1,18 @@
 """Cuts a program where sharing ends, so that shared work is done once, and runs each stage."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gaussjax._fusion import library, portable, scalars, tiled
+from gaussjax._fusion.branches import if_shared_p
 from gaussjax._fusion.choice import Target
-from gaussjax._fusion.program import Program, Shape, shape_of, size_of, variables
+from gaussjax._fusion.program import Program, Shape, Step, shape_of, size_of, variables
 
 
 def run(
@@ -21,6 +23,7 @@ def run(
     relaunch: library.Relaunch,
 ) -> list[Array]:
     """Evaluate `program`, one stage for each batch shape that its steps have."""
+    program = _with_routes_chosen(program, input_shapes)
     shapes = program.batch_shapes(input_shapes)
     values = dict(zip(program.inputs, arguments, strict=True))
     handed_on = set(variables(program.outputs))
@@ -51,6 +54,20 @@ def run(
         else jnp.reshape(result, shared + shape_of(atom))
         for result, atom in zip(results, program.outputs, strict=True)
     ]
+
+
+def _with_routes_chosen(program: Program, input_shapes: Sequence[Shape]) -> Program:
+    shapes = program.batch_shapes(input_shapes)
+
+    def chosen(step: Step) -> Step:
+        if step.primitive is not if_shared_p:
+            return step
+        matrix, then, otherwise = step.invars
+        route = otherwise if shapes.get(matrix) == shapes.get(otherwise) else then
+        return step.replace(primitive=lax.copy_p, invars=[route])
+
+    routed = dataclasses.replace(program, steps=list(map(chosen, program.steps)))
+    return routed.slice(routed.inputs, routed.outputs)
 
 
 def is_cheap_to_expand(sizes: Sequence[int], shapes: Sequence[Shape], among: Iterable[int]) -> bool:
@@ -97,6 +114,7 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
     shrinks = 2 * sum(map(size_of, program.outputs)) <= sum(sizes[: len(shapes)])
     if (
         not (program.matrix_steps or shrinks)
+        or _suits_one_large_product(program, shapes)
         or 0 in (batch, *sizes)
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
     ):
@@ -106,3 +124,17 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
         atom.aval.dtype in (bool, program.dtype) for atom in (*program.inputs, *program.outputs)
     )
     return "portable" if backend == "pallas" and not is_scalar else backend
+
+
+def _suits_one_large_product(program: Program, shapes: list[Shape]) -> bool:
+    """Shared matrices applied to a batch of vectors are what BLAS does best."""
+    own = program.batch_shapes(shapes)
+    batch = math.prod(np.broadcast_shapes(*shapes))
+    matrices = [
+        v
+        for step in program.matrix_steps
+        for v in variables(step.invars)
+        if size_of(v) > max(shape_of(v))
+    ]
+    are_shared = all(math.prod(own.get(v, ())) < batch for v in matrices)
+    return are_shared and program.largest_matrix >= 24

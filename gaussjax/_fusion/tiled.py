@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,9 +11,6 @@ from gaussjax._fusion import slabs
 from gaussjax._fusion.program import Program, shape_of
 from gaussjax._fusion.slabs import keep
 
-# An odd multiple of the vector width: at a power of two, rows collide in the cache. LLVM unrolls
-# shorter loops completely, which doubles the time to compile.
-_LANES = 120
 # Longer rows are copied, then transposed by XLA's vectorised kernel; shorter ones in one step.
 _SHORT_ROW = 15
 _MOST_UNROLLED = 8
@@ -20,7 +18,7 @@ _MOST_UNROLLED = 8
 
 def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
-    lanes = min(batch, _LANES)
+    lanes = min(batch, _lanes(program))
     events = [shape_of(atom) for atom in program.inputs]
     flat = [_flat(x) if x.ndim > len(e) else None for x, e in zip(arguments, events, strict=True)]
 
@@ -45,6 +43,13 @@ def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]
     ]
     outputs = lax.fori_loop(0, -(-batch // lanes), run_tile, outputs)
     return list(map(jnp.reshape, outputs, shapes))
+
+
+def _lanes(program: Program) -> int:
+    """An odd multiple of the vector width: at a power of two, rows collide in the cache."""
+    if jax.__version_info__ < (0, 12) and program.largest_argument <= 8:
+        return 504  # these releases pay to dispatch each step of the loop
+    return 120  # LLVM unrolls shorter loops completely, which doubles the time to compile
 
 
 def _flat(x: Array) -> Array:

@@ -6,7 +6,7 @@ Matrices lie on the leading axes. Any trailing axes are lanes: one example each.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -91,19 +91,19 @@ def _qr(step: Step, style: Style, a: Array) -> list[Array]:
     keep, count = style.keep, a.shape[1]
     lost = keep(4 * len(a) * jnp.finfo(a.dtype).eps ** 2 * _fold(lax.add, a * a))
 
-    def project_out(a: Array, j: int | Array, lost: Array) -> tuple[Array, tuple[Array, Array]]:
+    def project_out(a: Array, j: Any, first: int = 0) -> tuple[Array, tuple[Array, Array]]:
         overlaps = keep(functools.reduce(lax.add, _products(a[:, j][:, None], a))[0])
-        inverse_norm = keep(jnp.where(overlaps[j] <= lost, 0, 1 / jnp.sqrt(overlaps[j])))
+        inverse_norm = keep(jnp.where(overlaps[j] <= lost[first + j], 0, 1 / jnp.sqrt(overlaps[j])))
         direction, row = keep(a[:, j] * inverse_norm), overlaps * inverse_norm
         return keep(a - direction[:, None] * row[None]), (direction, row)
 
     if count > style.most_unrolled:
-        _, (q, r) = lax.scan(lambda a, x: project_out(a, *x), a, (jnp.arange(count), lost))
+        _, (q, r) = lax.scan(project_out, a, jnp.arange(count))
         r = jnp.where(lax.expand_dims(jnp.tri(count, dtype=bool).T, range(2, r.ndim)), r, 0)
         return [q.swapaxes(0, 1), r]
     directions, rows = [], []
     for j in range(count):
-        a, (direction, row) = project_out(a, 0, lost[j])
+        a, (direction, row) = project_out(a, 0, first=j)
         a = a[:, 1:]
         directions.append(direction)
         rows.append(jnp.pad(row, [(j, 0)] + [(0, 0)] * (row.ndim - 1)))

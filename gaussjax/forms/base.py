@@ -9,7 +9,8 @@ from jax import Array
 
 from gaussjax._arguments import require_type
 from gaussjax._indices import Coordinates, Split
-from gaussjax._operation import Matrix, Vector, run, run_unchecked
+from gaussjax._operands import Matrix, Vector
+from gaussjax._operation import run, run_unchecked
 from gaussjax._pytree import Batched
 from gaussjax.linalg._basic import diagonal, dot, mask_rows
 from gaussjax.linalg._semidefinite import Support
@@ -77,7 +78,7 @@ class AnyGaussian(Batched, ABC):
 
     @abstractmethod
     def _restrict(self, observed: Array) -> Self:
-        """The marginal of the observed coordinates, padded with independent ones of variance one."""
+        """The marginal of the observed coordinates, padded with independent unit variances."""
 
     @abstractmethod
     def _condition(self, by: Split, residual: Array) -> "AnyGaussian":

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, is_traced, require_shape
+from gaussjax._errors import NotPositiveDefiniteError
 from gaussjax._indices import Coordinates, Split, chosen_then_rest, take
-from gaussjax._operation import NotPositiveDefiniteError, Vector, nan_unless, run_unchecked
+from gaussjax._operands import Vector
+from gaussjax._operation import nan_unless, run_unchecked
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.linalg._basic import (
     all_finite,
@@ -145,7 +147,7 @@ class CholeskyGaussian(AnyGaussian):
 
 
 def without_noise_pivots(lower: Array) -> Array:
-    """Zero the pivots that triangularising left at rounding level, so that solving by them fails."""
+    """Zero the pivots left at rounding level, so that solving by them fails."""
     noise = diagonal_matrix(jnp.where(live_pivots(lower), 0, diagonal(lower)))
     return lower - jax.lax.stop_gradient(noise)
 

@@ -7,13 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, is_traced, require_shape
+from gaussjax._arguments import (
+    ArrayLike,
+    as_array,
+    as_floats,
+    broadcast_batches,
+    float_dtype,
+    is_traced,
+    require_shape,
+)
 from gaussjax._indices import Coordinates, Split, blocks, separate, take
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
     are_variances,
     diagonal,
+    epsilon,
     is_roughly_symmetric,
     mask_square,
     restrict,
@@ -34,17 +43,22 @@ class Gaussian(AnyGaussian):
     @classmethod
     def from_samples(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """The mean and covariance of the rows of `x` (..., n, d), dividing by the total weight."""
-        x = as_floats("x", x)
+        dtype, x = float_dtype(x), as_array("x", x)
         require_shape("x", x, "n", "d")
         if x.shape[-2] == 0:
             raise ValueError("x needs a row, and has none")
+        origin = np.zeros((1,) * x.ndim)
+        if isinstance(x, np.ndarray):  # centred before narrowing, which could erase its spread
+            origin = np.nan_to_num(x, posinf=0, neginf=0).mean(axis=-2, keepdims=True, dtype=float)
+            x = x - origin
+        origin, x = origin.astype(dtype), x.astype(dtype)
         if weights is not None:
             weights = as_floats("weights", weights, x.dtype)
             require_shape("weights", weights, x.shape[-2], why="for the rows of x")
             broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
             if not is_traced(weights) and not _can_be_normalised(np.asarray(weights)):
                 raise ValueError("x needs a row of positive weight, and no weight may be negative")
-        return cls(*_weighted_moments(x, weights))
+        return cls(*_weighted_moments(origin, x, weights))
 
     def _check_event_shapes(self, *arrays: Array) -> None:
         mean, cov = arrays
@@ -121,7 +135,7 @@ def _can_be_normalised(weights: np.ndarray) -> bool:
 
 
 @jax.jit
-def _weighted_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
+def _weighted_moments(origin: Array, x: Array, weights: Array | None) -> tuple[Array, Array]:
     total: Array | int = x.shape[-2]
     if weights is not None:
         weights = jax.lax.expand_dims(weights, range(x.ndim - 1 - weights.ndim))
@@ -136,5 +150,7 @@ def _weighted_moments(x: Array, weights: Array | None) -> tuple[Array, Array]:
     centred = x - rough_mean
     error = average(centred)
     cov = sum_of_outer_products(weights, centred[..., None]) / total - error.mT * error
-    varies = jnp.diagonal(cov, axis1=-2, axis2=-1)[..., None] > 0
-    return (rough_mean + error)[..., 0, :], symmetric(cov) * (varies & varies.mT).astype(x.dtype)
+    is_constant = jnp.diagonal(cov, axis1=-2, axis2=-1)[..., None, :] < 16 * epsilon(x) * error**2
+    cov = jnp.where(is_constant | is_constant.mT, 0, symmetric(cov))
+    origin = jax.lax.expand_dims(origin, range(x.ndim - origin.ndim))
+    return (origin + (rough_mean + error))[..., 0, :], cov

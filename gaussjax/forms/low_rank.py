@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax._arguments import ArrayLike, require_shape
+from gaussjax._fusion import rarely
 from gaussjax._indices import Coordinates, Split, take
 from gaussjax._operation import nan_unless
 from gaussjax.forms.base import AnyGaussian
@@ -23,7 +24,7 @@ from gaussjax.linalg._basic import (
     symmetric,
 )
 from gaussjax.linalg._semidefinite import Support, factor_support
-from gaussjax.linalg._triangular import log_abs_det, solve_lower, triangularise
+from gaussjax.linalg._triangular import log_abs_det, lq, solve_lower, triangularise
 
 
 class LowRankGaussian(AnyGaussian):
@@ -50,33 +51,46 @@ class LowRankGaussian(AnyGaussian):
         return all_finite(self.factor) & are_variances(self.diag)
 
     def _noise(self) -> Array:
-        """`diag`, with an exact zero standing in as the rounding error of its variance."""
-        rounding = lax.stop_gradient(epsilon(self.diag) * self._variance())
-        return self.diag + jnp.where(self.diag == 0, rounding, 0)
+        """`diag`, raised where it is lost in rounding beside a coordinate's conditional variance.
 
-    def _latent_precision_root(self) -> Array:
-        """T with T Tᵀ = I + Fᵀ D⁻¹ F; NaN unless the covariance is positive definite."""
-        whitened = self.factor.T / jnp.sqrt(self._noise())[None]
-        lower = triangularise(jnp.concatenate([whitened, identity_like(whitened)], axis=1))
-        # A noiseless coordinate has leverage one, unless other noiseless ones determine it.
-        leverage = jnp.sum(jnp.square(solve_lower(lower, whitened)), axis=0)
-        is_definite = jnp.all((self.diag > 0) | (leverage > 0.9))
-        return nan_unless(self._has_valid_spread() & is_definite, lower)
+        Dividing by such an entry, or by zero, would wreck a problem that is well conditioned.
+        """
+        fixed = lax.stop_gradient(self)
+        floor = epsilon(self.diag) * fixed._variance()
+
+        def lift() -> Array:
+            q = _stacked_lq(fixed.factor, jnp.maximum(fixed.diag, floor))[1]
+            # One minus leverage is the share of its conditional variance that is the floor's.
+            share = 1 - jnp.sum(jnp.square(q[:, : self.dim]), axis=0)
+            harmless = floor / jnp.maximum(share / (100 * epsilon(share)), 1)
+            return jnp.where(share < 0.1, jnp.maximum(harmless - fixed.diag, 0), 0)
+
+        return self.diag + rarely(jnp.any(fixed.diag < floor), lift, jnp.zeros_like(floor))
+
+    def _stacked(self) -> tuple[Array, Array]:
+        lower, q = _stacked_lq(self.factor, self._noise())
+        return nan_unless(self._has_valid_spread() & jnp.all(self._noise() > 0), lower), q
 
     def _latent_mean(self, b: Array) -> Array:
         """The posterior mean of z given x = mean + b, for a vector or for columns."""
-        lower, weighted = self._latent_precision_root(), self.factor / self._noise()[:, None]
-
-        def correction(gradient: Array) -> Array:
-            return solve_lower(lower, solve_lower(lower, gradient), transpose=True)
-
-        # One step of refinement wins back the digits that normal equations lose.
-        z = correction(inner(weighted, b))
-        return z + correction(inner(weighted, b - dot(self.factor, z)) - z)
+        lower, q = self._stacked()
+        on_data, on_prior = q[:, : self.dim] / jnp.sqrt(self._noise())[None], q[:, self.dim :]
+        z = solve_lower(lower, dot(on_data, b), transpose=True)
+        # One step of refinement wins back the digits that a tiny `diag` costs.
+        misfit = dot(on_data, b - dot(self.factor, z)) - dot(on_prior, z)
+        return z + solve_lower(lower, misfit, transpose=True)
 
     def _through_latents(self, loadings: Array, residual: Array) -> tuple[Array, Array]:
         """The mean and a square root of the covariance of `loadings` z, given x."""
-        root = solve_lower(self._latent_precision_root(), loadings.T).T
+        lower, q = self._stacked()
+
+        def without_the_lift() -> Array:
+            """Joseph's form: the gain of the raised `diag`, applied to the true one."""
+            on_data = q[:, : self.dim] * deviations(self.diag / self._noise())[None]
+            return triangularise(jnp.concatenate([on_data, q[:, self.dim :]], axis=1))
+
+        spread = rarely(jnp.any(self._noise() > self.diag), without_the_lift, identity_like(lower))
+        root = dot(loadings, solve_lower(lower, spread, transpose=True))
         return dot(loadings, self._latent_mean(residual)), root
 
     def _variance(self) -> Array:
@@ -89,11 +103,11 @@ class LowRankGaussian(AnyGaussian):
         return symmetric(self._solve(identity_like(self.diag)))
 
     def _precision_diagonal(self) -> Array:
-        explained = solve_lower(self._latent_precision_root(), self.factor.T / self._noise()[None])
+        explained = solve_lower(self._stacked()[0], self.factor.T / self._noise()[None])
         return 1 / self._noise() - jnp.sum(jnp.square(explained), axis=0)
 
     def _logdet(self) -> Array:
-        logdet = jnp.sum(jnp.log(self._noise())) + 2 * log_abs_det(self._latent_precision_root())
+        logdet = jnp.sum(jnp.log(self._noise())) + 2 * log_abs_det(self._stacked()[0])
         return nan_unless(jnp.isfinite(logdet), logdet)
 
     def _solve(self, columns: Array) -> Array:
@@ -144,3 +158,9 @@ class LowRankGaussian(AnyGaussian):
     def _support(self, rtol: float | None) -> Support:
         support = factor_support(mask_rows(self.diag == 0, self.factor), rtol)
         return support._replace(is_free=support.is_free | (self.diag != 0))
+
+
+def _stacked_lq(factor: Array, noise: Array) -> tuple[Array, Array]:
+    """T and Q with T Q = [Fᵀ D^(−1/2), I], so that T Tᵀ is the posterior precision of z."""
+    whitened = factor.T / jnp.sqrt(noise)[None]
+    return lq(jnp.concatenate([whitened, identity_like(whitened)], axis=1))

@@ -7,7 +7,8 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
 from gaussjax._indices import Coordinates, Split, blocks, take
-from gaussjax._operation import nan_unless, operand, run
+from gaussjax._operands import operand
+from gaussjax._operation import nan_unless, run
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.forms.covariance import Gaussian
 from gaussjax.linalg import _definite

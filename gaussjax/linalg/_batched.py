@@ -6,7 +6,8 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, require_shape
 from gaussjax._indices import IndexLike, Split, blocks, split
-from gaussjax._operation import Operand, nan_unless, operand, run
+from gaussjax._operands import Operand, operand
+from gaussjax._operation import nan_unless, run
 from gaussjax.linalg import _definite
 from gaussjax.linalg._basic import (
     are_variances,

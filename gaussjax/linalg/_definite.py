@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core.primitives import cholesky_p
 
+from gaussjax._fusion import if_shared
 from gaussjax._operation import nan_unless
 from gaussjax.linalg._basic import diagonal, dot, epsilon, identity_like, inner, symmetric
 from gaussjax.linalg._triangular import log_abs_det, solve_lower
@@ -53,7 +54,7 @@ def solve(a: Array, b: Array) -> Array:
 
 
 @solve.defjvp
-def _solve_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _solve_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     (a, b), (d_a, d_b) = primals, tangents
     x = solve(a, b)
     return x, _solve(a, d_b - dot(d_a, x))
@@ -66,7 +67,7 @@ def inverse(a: Array) -> Array:
 
 
 @inverse.defjvp
-def _inverse_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _inverse_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     result = inverse(*primals)
     return result, -symmetric(dot(result, dot(tangents[0], result)))
 
@@ -77,7 +78,7 @@ def logdet(a: Array) -> Array:
 
 
 @logdet.defjvp
-def _logdet_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _logdet_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     return logdet(*primals), jnp.sum(inverse(*primals) * tangents[0])
 
 
@@ -88,7 +89,7 @@ def quadratic(a: Array, b: Array) -> Array:
 
 
 @quadratic.defjvp
-def _quadratic_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _quadratic_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     d_a, d_b = tangents
     x = solve(*primals)
     return quadratic(*primals), jnp.sum(x * (2 * d_b - dot(d_a, x)))
@@ -97,11 +98,13 @@ def _quadratic_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
 @jax.custom_jvp
 def regress(block: Array, cross: Array, residual: Array) -> Array:
     """crossᵀ block⁻¹ residual."""
-    return nan_unless(is_definite(block), inner(_whiten(block, cross), _whiten(block, residual)))
+    by_gain = inner(_solve(block, cross), residual)
+    whitened = inner(_whiten(block, cross), _whiten(block, residual))
+    return if_shared(block, by_gain, nan_unless(is_definite(block), whitened))
 
 
 @regress.defjvp
-def _regress_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _regress_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     (block, cross, residual), (d_block, d_cross, d_residual) = primals, tangents
     gain, weights = solve(block, cross), solve(block, residual)
     tangent = inner(d_cross, weights) + inner(gain, d_residual - dot(d_block, weights))
@@ -116,7 +119,7 @@ def schur(block: Array, cross: Array, corner: Array) -> Array:
 
 
 @schur.defjvp
-def _schur_jvp(primals: Arrays, tangents: Arrays) -> Arrays:
+def _schur_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     (block, cross, _), (d_block, d_cross, d_corner) = primals, tangents
     gain = solve(block, cross)
     return schur(*primals), symmetric(d_corner + inner(gain, dot(d_block, gain) - 2 * d_cross))

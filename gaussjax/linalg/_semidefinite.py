@@ -23,6 +23,7 @@ from gaussjax.linalg._basic import (
 from gaussjax.linalg._triangular import log_abs_det, solve_lower, triangularise
 
 Arrays = tuple[Array, ...]
+Pair = tuple[Array, Array]
 
 
 def default_rtol(cov: Array) -> float:
@@ -63,7 +64,7 @@ def _root_and_pivots(cov: Array) -> tuple[Array, Array]:
 
 
 @_root_and_pivots.defjvp
-def _root_and_pivots_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+def _root_and_pivots_jvp(primals: Arrays, tangents: Arrays) -> tuple[Pair, Pair]:
     """The pivots stay put, so this holds along perturbations that keep the rank."""
     root, pivots = _root_and_pivots(*primals)
     triangle = _pivot_triangle(root, pivots)
@@ -110,7 +111,7 @@ def _pivoted_cholesky(cov: Array, scale: Array, rtol: float) -> tuple[Array, Arr
         unexplained = jnp.where(pivot > 0, -jnp.inf, unexplained - column * column)
         return count + 1, root.at[:, count].set(column), pivots.at[count].set(pivot), unexplained
 
-    start = (jnp.array(0), jnp.zeros_like(cov), jnp.zeros_like(cov), diagonal(scaled))
+    start: Arrays = (jnp.array(0), jnp.zeros_like(cov), jnp.zeros_like(cov), diagonal(scaled))
     _, root, pivots, _ = lax.while_loop(lambda state: state[-1].max() > rtol, eliminate, start)
     return scale[:, None] * root, pivots
 

@@ -30,20 +30,23 @@ def live_pivots(lower: Array) -> Array:
 def triangularise(rows: Array) -> Array:
     """The lower-triangular L, with no negative pivot, for which L Lᵀ = rows rowsᵀ."""
     missing = max(len(rows) - rows.shape[1], 0)
-    return _lq(jnp.pad(rows, ((0, 0), (0, missing))) if missing else rows)[0]
+    return lq(jnp.pad(rows, ((0, 0), (0, missing))) if missing else rows)[0]
 
 
 @jax.custom_jvp
-def _lq(rows: Array) -> tuple[Array, Array]:
+def lq(rows: Array) -> tuple[Array, Array]:
+    """rows = L Q, for a matrix at least as wide as it is tall."""
     q, r = lax.linalg.qr(rows.T, full_matrices=False)
     sign = jnp.where(diagonal(r) < 0, -1, r.dtype.type(1))[:, None]
     return (sign * r).T, sign * q.T
 
 
-@_lq.defjvp
-def _lq_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+@lq.defjvp
+def _lq_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """Unlike the derivative of `qr`, this is exact in float32 and finite at rank deficiency."""
-    lower, q = _lq(*primals)
+    lower, q = lq(*primals)
     (d_rows,) = tangents
     live = live_pivots(lower)
     stand_in = jnp.where(live, 0, 1 + jnp.sum(jnp.abs(lower), axis=1))
