@@ -54,6 +54,13 @@ def condition_shared(p: Peer, mean: Any, cov: Any, values: Any) -> tuple[Any, An
     return offset + values @ gain.mT, noise[None]
 
 
+def condition_each(p: Peer, mean: Any, cov: Any, values: Any, order: Any) -> tuple[Any, Any]:
+    """`order` lists each example's given coordinates, then its others."""
+    example = p.xp.cumsum(p.xp.ones_like(order[:, :1]), 0) - 1
+    square = cov[example[..., None], order[..., None], order[:, None]]
+    return condition(p, mean[example, order], square, values)
+
+
 def condition_masked(p: Peer, mean: Any, cov: Any, x: Any, observed: Any) -> tuple[Any, Any]:
     where = p.xp.where
     block = where(observed[..., None] & observed[..., None, :], cov, p.eye(cov))
@@ -70,6 +77,11 @@ def mahalanobis_squared(p: Peer, mean: Any, cov: Any, x: Any) -> tuple[Any, Any]
 def log_prob(p: Peer, mean: Any, cov: Any, x: Any) -> Any:
     distance, logdet = mahalanobis_squared(p, mean, cov, x)
     return -0.5 * (distance + logdet() + x.shape[-1] * LOG_TWO_PI)
+
+
+def log_prob_shared(p: Peer, mean: Any, cov: Any, x: Any) -> Any:
+    left, right, logdet = p.halves(cov[0], (x - mean).mT)
+    return -0.5 * ((left * right).sum(0) + logdet() + x.shape[-1] * LOG_TWO_PI)
 
 
 def entropy(p: Peer, cov: Any) -> Any:

@@ -45,10 +45,15 @@ def make_input(name: str, batch: int, d: int, dtype: str) -> np.ndarray:
         "diag": lambda: 0.5 + normal(d) ** 2,
         "raw": lambda: normal(d * (d + 1) // 2),
         "rows": lambda: normal(2 * d, d),
+        "order": lambda: _given_then_rest(normal(d).argsort(), k),
         "observed": lambda: normal(d) > 0,
     }[name.removesuffix("2").removeprefix("one_")]()
-    x = x if x.dtype == bool else x.astype(dtype)
+    x = x.astype(dtype) if x.dtype == float else x
     return x[:1] if name.startswith("one_") else np.resize(x, (batch, *x.shape[1:]))
+
+
+def _given_then_rest(order: np.ndarray, given: int) -> np.ndarray:
+    return np.hstack([order[:, :given], np.sort(order[:, given:])])
 
 
 def _condition(mean: Any, cov: Any, values: Any, form: Any = G) -> Any:
@@ -111,6 +116,18 @@ ALGEBRA = {
     ),
     "condition, shared": Case("one_mean one_cov half", _condition, h.condition_shared),
     "condition, vmap": Case("mean cov half", jax.vmap(_condition), h.condition),
+    "condition, traced": Case(
+        "mean cov half order",
+        jax.vmap(lambda m, cov, v, order: gj.condition(G(m, cov), order[: len(v)], v)),
+        h.condition_each,
+    ),
+    "log_prob, shared": Case("one_mean one_cov mean2", _with(gj.log_prob), h.log_prob_shared),
+    "gradient, shared": Case(
+        "one_mean one_cov mean2",
+        _with(lambda g, x: gj.log_prob(g, x).mean()),
+        lambda *arguments: h.log_prob_shared(*arguments).mean(),
+        gradient=True,
+    ),
     "condition, Cholesky": Case(
         "mean lower half",
         lambda m, lower, v: gj.condition(CHOLESKY(m, lower), slice(-v.shape[-1], None), v),

@@ -30,8 +30,7 @@ def expected_quadratic(g: AnyGaussian, a: ArrayLike) -> Array:
 
 
 def _expected_quadratic(g: AnyGaussian, a: Array) -> Array:
-    total = jnp.sum(a * g._covariance()) + jnp.sum(g.mean * dot(a, g.mean))
-    return nan_unless(g._has_valid_spread(), total)
+    return jnp.sum(a * _second_moment(g))
 
 
 def expected_quartic(g: AnyGaussian, a: ArrayLike, b: ArrayLike) -> Array:
