@@ -9,11 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax._arguments import (
-    broadcast_batches,
-    float_dtype,
-    is_traced,
-)
+from gaussjax._arguments import broadcast_batches, float_dtype, is_traced
 from gaussjax._errors import bad_matrix_error
 from gaussjax._fusion import fuse
 from gaussjax._indices import Split

@@ -19,15 +19,7 @@ from gaussjax.forms import (
 from gaussjax.forms.base import require_same_dim
 from gaussjax.forms.cholesky import given_leading, without_noise_pivots
 from gaussjax.linalg import _definite
-from gaussjax.linalg._basic import (
-    dot,
-    gram,
-    identity_like,
-    inner,
-    mask_rows,
-    settle,
-    symmetric,
-)
+from gaussjax.linalg._basic import dot, gram, identity_like, inner, mask_rows, settle, symmetric
 from gaussjax.linalg._triangular import solve_lower, triangularise
 from gaussjax.linear import output_rows, predicted, require_model
 from gaussjax.linear_gaussian import LinearGaussian

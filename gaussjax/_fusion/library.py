@@ -48,7 +48,6 @@ def run(
     relaunch: Relaunch,
 ) -> list[Array]:
     """Every result has the broadcast of `shapes` as its batch shape."""
-
     in_blocks = blocked.Blocked(jax.jit(relaunch, static_argnums=0), LARGEST_REQUESTED["pallas"])
 
     def rule(step: Step, operands: list[Array]) -> Sequence[Array]:

@@ -14,6 +14,8 @@ from gaussjax._fusion.branches import if_shared_p
 from gaussjax._fusion.choice import Target
 from gaussjax._fusion.program import Program, Shape, Step, shape_of, size_of, variables
 
+_SMALLEST_SHARED_FOR_BLAS = 24
+
 
 def run(
     program: Program,
@@ -91,7 +93,7 @@ def _run_stage(
         return library.run(program, arguments, shapes, target, relaunch)
 
     def flat(argument: Array, shape: Shape, event: Shape) -> Array:
-        if math.prod(shape) < batch and math.prod(shape) == 1:
+        if math.prod(shape) == 1 < batch:
             return argument.reshape(event)
         return jnp.broadcast_to(argument, full + event).reshape(batch, *event)
 
@@ -130,11 +132,7 @@ def _suits_one_large_product(program: Program, shapes: list[Shape]) -> bool:
     """Shared matrices applied to a batch of vectors are what BLAS does best."""
     own = program.batch_shapes(shapes)
     batch = math.prod(np.broadcast_shapes(*shapes))
-    matrices = [
-        v
-        for step in program.matrix_steps
-        for v in variables(step.invars)
-        if size_of(v) > max(shape_of(v))
-    ]
+    operands = variables(v for step in program.matrix_steps for v in step.invars)
+    matrices = [v for v in operands if size_of(v) > max(shape_of(v), default=1)]
     are_shared = all(math.prod(own.get(v, ())) < batch for v in matrices)
-    return are_shared and program.largest_matrix >= 24
+    return are_shared and program.largest_matrix >= _SMALLEST_SHARED_FOR_BLAS

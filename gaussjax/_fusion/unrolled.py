@@ -72,7 +72,7 @@ def _finish(remainder: Array, upper: Array | None, style: Style) -> Array:
         return divided(remainder[0], 0)[None]
 
     def solve_row(j: Array, x: Array) -> Array:
-        # Rows from j on are still zero; the mask guards against anything below U's diagonal.
+        # Rows from j on are still zero, so the whole panel can be subtracted.
         weights = lax.dynamic_slice_in_dim(
             x if upper is None else upper, j, 1, 1, allow_negative_indices=False
         )[:-1]
@@ -80,9 +80,8 @@ def _finish(remainder: Array, upper: Array | None, style: Style) -> Array:
         return x.at[j].set(divided(style.keep(row) if upper is None else row, j))
 
     remainder = style.keep(remainder)
-    if upper is not None:
-        is_upper = jnp.tri(len(upper), dtype=bool).T
-        upper = style.keep(jnp.where(lax.expand_dims(is_upper, range(2, upper.ndim)), upper, 0))
+    if upper is not None:  # NaN below the diagonal would survive those zeros
+        upper = style.keep(_upper_triangle(upper))
     return lax.fori_loop(0, len(remainder), solve_row, jnp.zeros_like(remainder))
 
 
@@ -99,8 +98,7 @@ def _qr(step: Step, style: Style, a: Array) -> list[Array]:
 
     if count > style.most_unrolled:
         _, (q, r) = lax.scan(project_out, a, jnp.arange(count))
-        r = jnp.where(lax.expand_dims(jnp.tri(count, dtype=bool).T, range(2, r.ndim)), r, 0)
-        return [q.swapaxes(0, 1), r]
+        return [q.swapaxes(0, 1), _upper_triangle(r)]
     directions, rows = [], []
     for j in range(count):
         a, (direction, row) = project_out(a, 0, first=j)
@@ -131,6 +129,10 @@ def _reduction(combine: Callable[..., Array], step: Step, style: Style, x: Array
     for done, axis in enumerate(sorted(step.params["axes"])):
         x = style.keep(_fold(combine, x, axis - done))
     return [x]
+
+
+def _upper_triangle(a: Array) -> Array:
+    return jnp.where(lax.expand_dims(jnp.tri(len(a), dtype=bool).T, range(2, a.ndim)), a, 0)
 
 
 def _fold(combine: Callable[..., Array], x: Array, axis: int = 0) -> Array:

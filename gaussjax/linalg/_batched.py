@@ -9,13 +9,7 @@ from gaussjax._indices import IndexLike, Split, blocks, split
 from gaussjax._operands import Operand, operand
 from gaussjax._operation import nan_unless, run
 from gaussjax.linalg import _definite
-from gaussjax.linalg._basic import (
-    are_variances,
-    diagonal,
-    is_roughly_symmetric,
-    settle,
-    symmetric,
-)
+from gaussjax.linalg._basic import are_variances, diagonal, is_roughly_symmetric, settle, symmetric
 
 
 class Symmetric(Operand):
