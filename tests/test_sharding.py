@@ -17,15 +17,18 @@ from tests.operations import OPERATIONS, Inputs, actual, expected, random_inputs
 COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
-@pytest.fixture(params=["make_mesh", "set_mesh", "Mesh"])
+@pytest.fixture(params=["make_mesh", "make_mesh, set", "Mesh", "Mesh, set"])
 def mesh(request):
     devices = jax.devices("cpu")[:4]
-    if request.param == "Mesh":
+    if request.param.startswith("Mesh"):
         mesh = Mesh(np.array(devices), ("x",))
     else:
         mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=devices)
-    with jax.set_mesh(mesh) if request.param == "set_mesh" else contextlib.nullcontext():
+    with jax.set_mesh(mesh) if request.param.endswith("set") else contextlib.nullcontext():
         yield mesh
+
+
+one_mesh_of_each_kind = pytest.mark.parametrize("mesh", ["make_mesh, set", "Mesh"], indirect=True)
 
 
 def shard(tree, mesh):
@@ -49,6 +52,7 @@ def run_locally(function, mesh, *arguments):
     ("form", "names"),
     [("covariance", list(OPERATIONS)), *((form, ["condition_masked"]) for form in FORMS[1:])],
 )
+@one_mesh_of_each_kind
 def test_every_operation(mesh, form, names):
     inputs, observed = random_inputs(form, 8, d=5)
 
@@ -67,6 +71,7 @@ def loss(g, x):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@one_mesh_of_each_kind
 def test_tiled_gradients(mesh, mapped):
     inputs, _ = random_inputs("covariance", 4 * 131, d=3)
     arguments = jax.tree.map(np.asarray, (inputs.g, inputs.x))
@@ -88,10 +93,16 @@ def test_shared_covariance_plain_calls_and_sums(mesh):
     assert_close(jax.tree.leaves(summed(sharded)), jax.tree.leaves(summed(local)))
 
 
+@one_mesh_of_each_kind
 def test_sampling(mesh):
     g = jax.tree.map(np.asarray, random_gaussian(np.random.default_rng(0), "covariance", (8,), 3))
     draws = run_locally(lambda g: gj.sample(jax.random.key(0), g), mesh, shard(g, mesh))
     assert_close(draws, gj.sample(jax.random.key(0), g))
+
+
+def test_replicated_arguments(mesh):
+    a = covariances(np.random.default_rng(0), (3,), 5).astype("float32")
+    assert_close(gj.linalg.inverse(jax.device_put(a, NamedSharding(mesh, P()))), np.linalg.inv(a))
 
 
 def test_a_bad_element_is_named(mesh):
@@ -101,6 +112,7 @@ def test_a_bad_element_is_named(mesh):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@one_mesh_of_each_kind
 def test_inside_shard_map(mesh, shared):
     inputs, _ = random_inputs("covariance", 8, d=3, shared=shared)
     arguments = jax.tree.map(np.asarray, (inputs.g, inputs.x))

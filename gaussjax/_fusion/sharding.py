@@ -91,8 +91,10 @@ def lower_per_device(
     """Lower `run`; where the compiler chooses the shardings, it runs once on each shard."""
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     shapes = kernel.batch_shapes(ctx.avals_in)
-    if devices > 1 and any(length > 1 for shape in shapes for length in shape):
-        run, ctx = _partitioned(run, kernel, shapes), _with_mesh(ctx, devices)
+    mesh = ctx.avals_out[0].sharding.mesh
+    may_be_split = devices > 1 and (mesh.empty or mesh.auto_axes)
+    if may_be_split and any(length > 1 for shape in shapes for length in shape):
+        run, ctx = _partitioned(run, kernel, shapes), _with_mesh(ctx, mesh, devices)
     plain = {
         name: [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, name)]
         for name in ("avals_in", "avals_out")
@@ -100,12 +102,11 @@ def lower_per_device(
     return mlir.lower_fun(run, multiple_results=True)(ctx.replace(**plain), *operands)
 
 
-def _with_mesh(ctx: Any, count: int) -> Any:
+def _with_mesh(ctx: Any, mesh: Any, count: int) -> Any:
     """`custom_partitioning` reads shardings against a mesh, of which only the shape matters.
 
     JAX supplies one only if it meets that primitive before lowering.
     """
-    mesh = ctx.avals_out[0].sharding.mesh
     if mesh.empty:
         halvings = (count & -count).bit_length() - 1
         sizes = (*[2] * halvings, count >> halvings)
