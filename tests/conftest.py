@@ -5,7 +5,10 @@ import pytest
 from hypothesis import settings
 
 # Most of the suite's time is compilation, and it tests values, not speed.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+QUICK_TO_COMPILE = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=12, database=None)

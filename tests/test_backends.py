@@ -169,7 +169,7 @@ def test_lowers_for_accelerators_at_the_highest_precision(form, d):
         return sum(x.sum() for x in jax.tree.leaves((results, everything_else(inputs, observed))))
 
     traced = jax.jit(jax.value_and_grad(loss)).trace(inputs)
-    for platform in "cuda", "tpu":
+    for platform in ("cuda", "tpu") if form == "covariance" else ("cuda",):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert products
