@@ -1,0 +1,80 @@
+"""The few array operations that every part of the fit shares."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gaussjax import backends
+from gaussjax._operation import Matrix, Vector, run
+from gaussjax.linalg import _definite
+
+# Compiling a fused kernel takes longer than a whole fit spends on fewer matrices than this.
+_FUSED_FROM = 1024
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """Each symmetric matrix times its vector; a batch of one matrix serves them all."""
+    if len(matrices) == 1:
+        return matmul(vectors, matrices[0])
+    return jnp.sum(matrices * vectors[:, None], axis=-1)
+
+
+def diagonals(matrices: Array) -> Array:
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def diagonal_matrices(entries: Array) -> Array:
+    """(n, q) to (n, q, q)."""
+    return jnp.where(np.eye(entries.shape[-1], dtype=bool)[None], entries[..., None], 0)
+
+
+def pack(matrices: Array) -> Array:
+    """The lower triangles of symmetric matrices, which halve the cost of a weighted sum."""
+    size = matrices.shape[-1]
+    rows, columns = np.tril_indices(size)
+    return matrices.reshape(len(matrices), size * size)[:, rows * size + columns]
+
+
+def packed_outer(vectors: Array) -> Array:
+    rows, columns = np.tril_indices(vectors.shape[-1])
+    return vectors[:, rows] * vectors[:, columns]
+
+
+def unpack(triangles: Array) -> Array:
+    size = math.isqrt(2 * triangles.shape[-1])
+    low, high = np.sort(np.indices((size, size)), axis=0)
+    return triangles[:, high * (high + 1) // 2 + low]
+
+
+def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    """`where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def backend_for(n_matrices: int) -> contextlib.AbstractContextManager[None]:
+    return backends.use("library") if n_matrices < _FUSED_FROM else contextlib.nullcontext()
+
+
+def complete_square(precision: Array, shift: Array) -> tuple[Array, Array, Array]:
+    """P⁻¹ shift, P⁻¹ and log det P from one elimination of each of a batch of P."""
+    operands = {"precision": Matrix._of(precision), "shift": Vector._of(shift)}
+    mean, cov, logdet = run(_complete_square, **operands)
+    return mean, cov, logdet[:, 0]
+
+
+def _complete_square(precision: Array, shift: Array) -> tuple[Array, Any, Any]:
+    cov = Matrix._of(_definite.inverse(precision))
+    return _definite.solve(precision, shift), cov, Vector._of(_definite.logdet(precision)[None])

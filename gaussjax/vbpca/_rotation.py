@@ -1,0 +1,94 @@
+"""Moves of the latent space that leave W x + μ alone, after Luttinen and Ilin (2010).
+
+Bishop's updates creep along these directions, because each holds either W or X fixed.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from gaussjax import linalg
+from gaussjax.forms import DiagonalGaussian, Gaussian
+from gaussjax.vbpca._algebra import backend_for, einsum, matmul, times
+from gaussjax.vbpca._posterior import Posterior
+from gaussjax.vbpca._statistics import Statistics
+from gaussjax.vbpca._updates import relevance_precision
+from gaussjax.vbpca.model import Prior
+
+
+def realigned(
+    posterior: Posterior, stats: Statistics, prior: Prior, step_size: Array | float = 1.0
+) -> Posterior:
+    """Centre, whiten and rotate the live latents. None of it lowers the bound.
+
+    A `step_size` below one trusts `stats` only that far, and otherwise takes X to be white.
+    """
+    shift = step_size * _best_shift(posterior, stats, prior)
+    mu = DiagonalGaussian(posterior.mu.mean + matmul(posterior.w.mean, shift), posterior.mu.variance)
+    n, identity = stats.n_rows, jnp.eye(len(shift), dtype=shift.dtype)
+    cross = jnp.outer(shift, stats.latent_sum / n - shift / 2)
+    second_moment = stats.latent_gram / n - cross - cross.T
+    second_moment = (1 - step_size) * identity + step_size * second_moment
+
+    turn, squares = _best_turn(posterior, second_moment, n, prior)
+    cov = einsum("ki,dkl,lj->dij", turn, posterior.w.cov, turn)
+    w = Gaussian(matmul(posterior.w.mean, turn), (cov + cov.mT) / 2)
+    # A dead component keeps the α that it has, which a partial step has not brought to its optimum.
+    alpha = relevance_precision(squares, posterior.has_data.sum(), prior)
+    rate = jnp.where(posterior.is_live, alpha.rate, posterior.alpha.rate)
+    return posterior._replace(w=w, mu=mu, alpha=alpha._replace(rate=rate))
+
+
+def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
+    """The b for which x − b and μ + W b give the highest bound."""
+    w, beta = posterior.w, prior.mean_precision
+    tau = posterior.noise_precision * posterior.has_data
+    curvature = jnp.sum((tau * stats.weight)[:, None, None] * w.cov, axis=0)
+    curvature += stats.n_rows * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(w.mean.T, w.mean)
+    slope = stats.latent_sum + times(w.cov, tau[:, None] * stats.m).sum(axis=0)
+    slope -= beta * matmul(posterior.mu.mean, w.mean)
+    with backend_for(1):
+        return linalg.solve(curvature, slope[:, None])[:, 0]
+
+
+def _best_turn(
+    posterior: Posterior, second_moment: Array, n: Array, prior: Prior
+) -> tuple[Array, Array]:
+    """The R for W R and R⁻¹x, and the new diagonal of ⟨WᵀW⟩; the identity if R gains nothing."""
+    gram, is_live, d = posterior.gram, posterior.is_live, posterior.has_data.sum()
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    both_live = is_live[:, None] & is_live[None]
+    lower = jnp.linalg.cholesky(jnp.where(both_live, second_moment, identity))
+    # Distinct stand-ins for the dead keep the derivative of `eigh` finite.
+    stand_ins = -jnp.diag(gram).max() * jnp.diag(jnp.linspace(1, 2, len(gram), dtype=gram.dtype))
+    whitened = jnp.where(both_live, matmul(lower.T, matmul(gram, lower)), stand_ins)
+    directions = jnp.where(both_live, _nearest_eigenvectors(whitened), identity)
+    white_turn = matmul(lower, directions)
+
+    before, white = jnp.diag(gram), einsum("ki,kl,li->i", white_turn, gram, white_turn)
+    stretch = jnp.where(is_live, _best_stretch(white, n, d, prior), 1)
+    turn, after = white_turn * jnp.sqrt(stretch)[None], white * stretch
+
+    # The change in the bound, grouped so that terms of the size of N do not cancel.
+    pivots, a, b = jnp.diag(lower) ** 2, prior.alpha.concentration, prior.alpha.rate
+    whitening = jnp.sum(jnp.tril(lower, -1) ** 2) + jnp.sum(_excess(pivots) - _excess(1 / stretch))
+    shrinking = jnp.sum(jnp.log((b + before / 2) / (b + after / 2)))
+    gain = n / 2 * whitening + d / 2 * jnp.sum(jnp.log(pivots * stretch)) + (a + d / 2) * shrinking
+    is_better = gain > -4 * jnp.finfo(gram.dtype).eps * d * len(gram)
+    return jnp.where(is_better, turn, identity), jnp.where(is_better, after, before)
+
+
+def _nearest_eigenvectors(matrix: Array) -> Array:
+    """In the order and with the signs that make them the identity for a diagonal matrix."""
+    vectors = jnp.linalg.eigh(matrix)[1][:, jnp.argsort(jnp.argsort(jnp.diag(matrix)))]
+    return jnp.where(jnp.diag(vectors)[None] < 0, -vectors, vectors)
+
+
+def _best_stretch(squares: Array, n: Array, d: Array, prior: Prior) -> Array:
+    """The factor on each squared column of W that maximises the bound; one for a vanishing prior."""
+    a, ratio = prior.alpha.concentration, 2 * prior.alpha.rate / squares
+    linear, leading = 1 + ratio * (d / n - 1), 1 + 2 * a / n
+    return (linear + jnp.sqrt(linear**2 + 4 * leading * ratio)) / (2 * leading)
+
+
+def _excess(x: Array) -> Array:
+    return (x - 1) - jnp.log1p(x - 1)

@@ -1,0 +1,137 @@
+import pickle
+
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+from gaussjax import vbpca
+from gaussjax.sklearn import VBPCA, ComponentLimitWarning, VBPCAImputer
+from tests.vbpca.tables import line, low_rank, mask, rmse
+
+X = low_rank(60, 4, 1)
+OBSERVED = mask(X)
+HOLES = np.where(OBSERVED, X, np.nan)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("estimator", [VBPCA(), VBPCAImputer()], ids=repr)
+def test_scikit_learns_own_checks(estimator):
+    results = check_estimator(estimator)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_attributes_transforms_and_scores_agree_with_each_other():
+    x = HOLES * [1, 100, 1, 0.1] + 50
+    pca = VBPCA(noise="diagonal").fit(x)
+    assert pca.components_.shape == (pca.n_components_, 4) == (1, 4)
+    assert_array_equal(pca.transform(x), VBPCA(noise="diagonal").fit_transform(x))
+    assert_array_equal(pca.transform(x), pickle.loads(pickle.dumps(pca)).transform(x))
+    filled = VBPCAImputer().fit_transform(x)
+    assert_allclose(pca.inverse_transform(pca.transform(x))[~OBSERVED], filled[~OBSERVED], atol=1e-3)
+
+    cov = np.asarray(vbpca.predictive(pca.model_).cov) * np.outer(pca.scale_, pca.scale_)
+    assert_allclose(cov, pca.components_.T @ pca.components_ + np.diag(pca.noise_variance_), rtol=0.05)
+    expected = [
+        stats.multivariate_normal(pca.mean_[seen], cov[np.ix_(seen, seen)]).logpdf(row[seen])
+        for row, seen in zip(x[:10], OBSERVED[:10], strict=True)
+    ]
+    assert_allclose(pca.score_samples(x)[:10], expected, rtol=1e-4)
+    assert pca.score(x) == pca.score_samples(x).mean()
+
+
+def test_explained_variance_is_a_share_of_the_total():
+    x = np.random.default_rng(0).normal(size=(200, 6)) * [3, 2, 1, 1, 1, 1]
+    with pytest.warns(ComponentLimitWarning, match="all 2 components"):
+        pca = VBPCA(2).fit(x)
+    values = np.linalg.eigvalsh(np.cov(x.T))[::-1]
+    expected = (values[:2] - values[2:].mean()) / values.sum()
+    assert_allclose(pca.explained_variance_ratio_, expected, rtol=0.05)
+    assert pca.explained_variance_ratio_.sum() < 1
+
+
+def test_dataframes_of_any_dtype_keep_their_names_and_are_left_alone():
+    whole = np.where(OBSERVED, np.round(100 * X), np.nan)
+    frame = pd.DataFrame(whole, index=range(100, 160), columns=list("abcd"))
+    expected = VBPCAImputer().fit_transform(whole)
+    for table in frame, frame.astype("Float64"), frame.astype("Int64"):
+        before, imputer = table.copy(), VBPCAImputer().set_output(transform="pandas")
+        filled, (mean, deviation) = imputer.fit_transform(table), imputer.impute(table)
+        pd.testing.assert_frame_equal(table, before)
+        pd.testing.assert_frame_equal(filled, pd.DataFrame(expected, frame.index, frame.columns))
+        pd.testing.assert_frame_equal(mean, filled)
+        pd.testing.assert_frame_equal(deviation > 0, frame.isna())
+    assert list(VBPCA().set_output(transform="pandas").fit_transform(frame)) == ["vbpca0"]
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1, 1.7e9), (1e-30, 0), (1e30, 0)])
+def test_float64_loses_nothing_while_jax_is_in_float32(factor, offset):
+    offsets = np.array([0, offset, 0, 0])
+    x = HOLES * factor + offsets
+    (filled, deviation), plain = VBPCAImputer().fit(x).impute(x), VBPCAImputer().fit(HOLES)
+    assert_array_equal(filled[OBSERVED], x[OBSERVED])
+    assert_allclose((filled - offsets) / factor, plain.transform(HOLES), atol=1e-3)
+    assert_allclose(deviation / factor, plain.impute(HOLES)[1], atol=1e-3)
+    assert_allclose(VBPCA().fit_transform(x), VBPCA().fit_transform(HOLES), atol=1e-3)
+
+
+def test_posterior_draws_are_seeded_and_spread_as_the_error_bars_say():
+    imputer = VBPCAImputer(sample_posterior=True, random_state=0).fit(HOLES)
+    draws = np.array([imputer.transform(HOLES) for _ in range(300)])
+    mean, deviation = imputer.impute(HOLES)
+    assert_array_equal(draws[0], imputer.fit_transform(HOLES))
+    assert np.all(draws[:, OBSERVED] == X[OBSERVED])
+    assert_allclose(np.std((draws - mean)[:, ~OBSERVED] / deviation[~OBSERVED]), 1, atol=0.06)
+
+
+def test_pipelines_and_grid_search():
+    steps = VBPCAImputer(), VBPCA(), LinearRegression()
+    grid = {"vbpca__noise": ["isotropic", "diagonal"]}
+    x, y = np.tile(HOLES, (2, 1)), np.tile(X.sum(axis=1) + X[:, 0], 2)
+    search = GridSearchCV(make_pipeline(*steps), grid, cv=2, refit=False).fit(x, y)
+    expected = make_pipeline(*steps).fit(HOLES, y[:60]).score(HOLES, y[:60])
+    assert_allclose(search.cv_results_["mean_test_score"][0], expected)
+    assert expected > 0.5
+
+
+def test_warnings_errors_and_progress(capsys):
+    with pytest.warns(ConvergenceWarning, match="2 sweeps"):
+        VBPCAImputer(max_iter=2, verbose=True).fit(HOLES)
+    assert "2 sweeps" in capsys.readouterr().err
+    frame = pd.DataFrame(HOLES, columns=list("abcd")).assign(c=np.nan)
+    with pytest.warns(UserWarning, match="column 'c'"):
+        filled = VBPCAImputer().fit_transform(frame)
+    assert_array_equal(np.isnan(filled).any(axis=0), [False, False, True, False])
+    frame = pd.DataFrame(line(), columns=list("abcd"))
+    frame.loc[7, "b"] = np.inf
+    with pytest.raises(ValueError, match="row 7, column 'b'"):
+        VBPCA().fit(frame)
+
+
+def test_a_mapped_file_is_streamed(tmp_path, monkeypatch):
+    expected = VBPCAImputer().fit_transform(HOLES)
+    np.save(tmp_path / "table.npy", HOLES)
+    monkeypatch.delattr(vbpca, "fit")
+    found = VBPCAImputer().fit_transform(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    assert_allclose(found, expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("step_size", [None, optax.cosine_decay_schedule(0.8, 200, 0.02)])
+def test_partial_fit(step_size):
+    x = low_rank(50_000, 12, 3)
+    observed = mask(x)
+    holes = np.where(observed, x, np.nan)
+    imputer = VBPCAImputer(6, step_size=step_size, total_samples=len(x))
+    for batch in 2 * np.split(holes, 100):
+        imputer.partial_fit(batch)
+    full = VBPCAImputer(6).fit(holes[:5000])
+    errors = [rmse(each.transform(holes[-500:]), x[-500:], observed[-500:]) for each in (imputer, full)]
+    assert imputer.n_components_ == 3
+    assert errors[0] < 1.01 * errors[1]
