@@ -7,7 +7,7 @@ from gaussjax.forms import Gaussian
 from gaussjax.gamma import Gamma
 from gaussjax.vbpca._algebra import diagonal_matrices, matmul, select
 from gaussjax.vbpca._posterior import Posterior
-from gaussjax.vbpca.model import Prior
+from gaussjax.vbpca.model import Prior, relevance
 
 # A component that pays its way explains about 2.5 √(d/N) noise variances or more (Nakajima and
 # others, 2013, for complete data and one noise). Half of that leaves room for other cases.
@@ -33,8 +33,21 @@ def is_weakest(posterior: Posterior) -> Array:
     return (ratio == ratio.min()) & jnp.isfinite(ratio)
 
 
+def required_gain(posterior: Posterior, which: Array) -> Array:
+    """Half of what the bound charges for these components' loadings.
+
+    The bound charges more than a component's error in prediction warrants, so on real tables the
+    highest bound has too few of them. One that explains only chance refunds nearly all its charge.
+    """
+    charges = posterior.has_data.sum() / 2 * jnp.log1p(relevance(posterior.w, posterior.has_data))
+    return jnp.sum(jnp.where(which, charges, 0)) / 2
+
+
 def retired(posterior: Posterior, which: Array, prior: Prior) -> Posterior:
-    """With these components where they would end: zero loadings, which no update revives."""
+    """With these components where they would end: zero loadings, which no update revives.
+
+    The variance that they explained goes to the noise.
+    """
     w, is_kept = posterior.w, ~which
     evidence = posterior.noise_precision * posterior.counts
     alpha = _settled_precision(evidence, prior)
@@ -42,10 +55,13 @@ def retired(posterior: Posterior, which: Array, prior: Prior) -> Posterior:
     cov = jnp.where(
         (is_kept[:, None] & is_kept[None])[None], w.cov, diagonal_matrices(which[None] * variance)
     )
-    concentration = posterior.alpha.concentration
+    concentration, tau = posterior.alpha.concentration, posterior.tau
+    unexplained = posterior.counts * jnp.sum(jnp.where(which[None], w.mean**2, 0), axis=1)
+    unexplained = unexplained if tau.batch_shape else unexplained.sum()
     return posterior._replace(
         w=Gaussian(jnp.where(is_kept[None], w.mean, 0), cov),
         alpha=select(which, Gamma(concentration, concentration / alpha), posterior.alpha),
+        tau=Gamma(tau.concentration, tau.rate + unexplained / 2),
     )
 
 
