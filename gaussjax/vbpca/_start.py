@@ -18,9 +18,6 @@ from gaussjax.vbpca.model import Model, Prior
 
 _POWER_ITERATIONS = 4
 
-# Starting with much noise would kill weak true components for good.
-_STARTING_NOISE = 0.1
-
 
 class Moments(NamedTuple):
     """Of each column's observed cells; zeros for an empty column."""
@@ -79,8 +76,9 @@ def completed_prior(prior: Prior, moments: Moments, is_diagonal: bool) -> Prior:
 def initial(table: Table, prior: Prior, moments: Moments, n_components: int) -> Posterior:
     """The principal components of the table with its holes filled by column means."""
     count, mean, _ = moments
-    # Fixed, so that a fit is a function of the data alone.
-    guess = np.random.default_rng(0).standard_normal((len(count), min(n_components, len(count))))
+    # The noise does the work of a dth component. The guess is fixed, so that a fit is repeatable.
+    width = min(n_components, max(len(count) - 1, 1))
+    guess = np.random.default_rng(0).standard_normal((len(count), width))
     directions = jnp.asarray(guess, mean.dtype)
     for _ in range(_POWER_ITERATIONS):
         directions, sizes = _orthonormalised(table.total(_scatter_times, directions, mean, prior))
@@ -122,8 +120,13 @@ def _from_components(
     n, has_data = count.max(), count > 0
     variances = sizes / n
     is_real = variances > (16 * jnp.finfo(mean.dtype).eps) ** 2 * variances.max()
-    noise = _STARTING_NOISE * jnp.min(variances, where=is_real, initial=1)
-    loadings = has_data[:, None] * directions * jnp.sqrt(is_real * variances)[None]
+    is_real &= jnp.arange(len(sizes), dtype=n.dtype) < n - 1
+    weakest = jnp.min(variances, where=is_real, initial=1)
+    # The noise under which even the weakest component just stands out from chance. More would kill
+    # true components for good, and with much less the spare ones take hundreds of sweeps to die.
+    noise = weakest / (1 + jnp.sqrt(has_data.sum() / n)) ** 2
+    signal = jnp.where(is_real, jnp.maximum(variances - noise, weakest / 2), 0)
+    loadings = has_data[:, None] * directions * jnp.sqrt(signal)[None]
     loadings = jnp.pad(loadings, ((0, 0), (0, n_components - len(sizes))))
 
     spread = jnp.full((1 if is_shared else len(count), n_components), noise / n)

@@ -14,7 +14,6 @@ port, index, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 _jax.make_gloo_tcp_collectives = functools.partial(
     _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
 )
-jax._src.lib.xla_client._xla.make_gloo_tcp_collectives = _jax.make_gloo_tcp_collectives
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(
     address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"

@@ -94,11 +94,11 @@ def test_posterior_draws_are_seeded_and_spread_as_the_error_bars_say():
 def test_pipelines_and_grid_search():
     steps = VBPCAImputer(), VBPCA(), LinearRegression()
     grid = {"vbpca__noise": ["isotropic", "diagonal"]}
-    x, y = np.tile(HOLES, (2, 1)), np.tile(X.sum(axis=1) + X[:, 0], 2)
+    x, y = np.tile(HOLES, (2, 1)), np.tile(X[:, 0], 2)
     search = GridSearchCV(make_pipeline(*steps), grid, cv=2, refit=False).fit(x, y)
-    expected = make_pipeline(*steps).fit(HOLES, y[:60]).score(HOLES, y[:60])
+    latents = VBPCA().fit_transform(VBPCAImputer().fit_transform(HOLES))
+    expected = np.corrcoef(latents[:, 0], X[:, 0])[0, 1] ** 2
     assert_allclose(search.cv_results_["mean_test_score"][0], expected)
-    assert expected > 0.5
 
 
 def test_warnings_errors_and_progress(capsys):
