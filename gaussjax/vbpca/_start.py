@@ -120,7 +120,8 @@ def _from_components(
     n, has_data = count.max(), count > 0
     variances = sizes / n
     is_real = variances > (16 * jnp.finfo(mean.dtype).eps) ** 2 * variances.max()
-    is_real &= jnp.arange(len(sizes), dtype=n.dtype) < n - 1
+    # With n − 1 components nothing would be left over, and the noise would take ages to find.
+    is_real &= jnp.arange(len(sizes), dtype=n.dtype) < jnp.maximum(n - 2, 1)
     weakest = jnp.min(variances, where=is_real, initial=1)
     # The noise under which even the weakest component just stands out from chance. More would kill
     # true components for good, and with much less the spare ones take hundreds of sweeps to die.
