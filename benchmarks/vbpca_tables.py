@@ -58,8 +58,9 @@ def _bpca() -> Peer:
     estimator = importlib.import_module("bpca").BPCA
 
     def fit(x: np.ndarray, q: int) -> Callable[[], np.ndarray]:
-        model = estimator(q).fit(x)
-        return lambda: model.transform(x) @ model.components_ + model.mu
+        model = estimator(q)
+        latents = model.fit_transform(x)
+        return lambda: latents @ model.components_ + model.mu
 
     return fit
 

@@ -15,7 +15,7 @@ from jax import Array
 from gaussjax.vbpca._algebra import select
 from gaussjax.vbpca._bound import change_of_units, standard_bound
 from gaussjax.vbpca._posterior import Posterior, presented
-from gaussjax.vbpca._pruning import is_fading, is_weakest, required_gain, retired
+from gaussjax.vbpca._pruning import is_baseless, is_fading, is_weakest, required_gain, retired
 from gaussjax.vbpca._rotation import realigned
 from gaussjax.vbpca._rows import Table
 from gaussjax.vbpca._statistics import Statistics, statistics
@@ -96,7 +96,8 @@ def _judged(
     gains_little = bound - state.bound <= tol * stats.count.sum()
     is_stalled = jnp.where(is_behind, state.is_stalled, gains_little)
     may_drop_early = state.may_drop_early & ~is_refused
-    next_trial = (may_drop_early & is_fading(proposal)) | (is_stalled & is_weakest(proposal))
+    is_doomed = is_fading(proposal) | is_baseless(candidate, stats)
+    next_trial = (may_drop_early & is_doomed) | (is_stalled & is_weakest(proposal))
     best, best_bound = select(is_kept, (candidate, bound), (state.best, state.bound))
     return Ascent(
         best=best,

@@ -17,7 +17,7 @@ def standard_bound(posterior: Posterior, stats: Statistics, prior: Prior) -> Arr
     """The bound for data in the prior's units, whose size and rounding no change of units alters."""
     tau, mu = posterior.tau, posterior.mu
     normaliser = stats.count * (tau.mean_log - math.log(2 * math.pi))
-    likelihood = jnp.sum(normaliser - tau.mean * squared_error(stats, posterior, posterior)) / 2
+    likelihood = jnp.sum(normaliser - tau.mean * squared_error(stats, posterior)) / 2
     shrinkage = prior.mean_precision * mu.variance
     mu_cost = jnp.sum(shrinkage - 1 - jnp.log(shrinkage) + prior.mean_precision * mu.mean**2) / 2
     precisions_cost = kl(posterior.alpha, prior.alpha).sum() + kl(tau, prior.tau).sum()

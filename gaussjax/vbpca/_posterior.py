@@ -27,8 +27,14 @@ class Posterior(NamedTuple):
         return (self.counts > 0).astype(self.counts.dtype)
 
     @property
+    def chance(self) -> Array:
+        """√(d/N): chance alone gives a direction about twice this many noise variances extra."""
+        return jnp.sqrt(self.has_data.sum() / self.counts.max())
+
+    @property
     def is_live(self) -> Array:
-        return relevance(self.w, self.has_data) > 1
+        """As for `Model.rank`; but a wide table sustains components too blurred to count there."""
+        return relevance(self.w, self.has_data) > jnp.minimum(0.5 / self.chance, 1)
 
     @property
     def noise_precision(self) -> Array:

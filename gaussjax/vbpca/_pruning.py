@@ -7,25 +7,43 @@ from gaussjax.forms import Gaussian
 from gaussjax.gamma import Gamma
 from gaussjax.vbpca._algebra import diagonal_matrices, matmul, select
 from gaussjax.vbpca._posterior import Posterior
+from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca.model import Prior, relevance
 
-# A component that pays its way explains about 2.5 √(d/N) noise variances or more (Nakajima and
-# others, 2013, for complete data and one noise). Half of that leaves room for other cases.
-_FADING_BELOW = 1.25
+# In units of `Posterior.chance`, about the least signal with which a component pays its way when
+# data are complete and noise is isotropic. Pruning at half of it leaves room for other cases.
+_VIABLE = 2.5
+_CREEPING_BELOW = 0.5
 _FIXED_POINT_STEPS = 40
 
 
 def signal_to_noise(posterior: Posterior) -> Array:
     """The precision that a typical row's cells give each latent; infinite once it is retired."""
-    w, counts = posterior.w.mean, posterior.counts
-    ratio = matmul(posterior.noise_precision * counts / counts.max(), w**2)
-    return jnp.where(jnp.any(w != 0, axis=0), ratio, jnp.inf)
+    w = posterior.w.mean
+    return jnp.where(jnp.any(w != 0, axis=0), matmul(_typical_precision(posterior), w**2), jnp.inf)
+
+
+def _typical_precision(posterior: Posterior) -> Array:
+    return posterior.noise_precision * posterior.counts / posterior.counts.max()
 
 
 def is_fading(posterior: Posterior) -> Array:
     """Which components are too weak to survive, and not yet retired."""
-    aspect = posterior.has_data.sum() / posterior.counts.max()
-    return signal_to_noise(posterior) < _FADING_BELOW * jnp.sqrt(aspect)
+    return signal_to_noise(posterior) < _VIABLE / 2 * posterior.chance
+
+
+def is_baseless(posterior: Posterior, stats: Statistics) -> Array:
+    """Which weak components point where the data show nothing but noise.
+
+    These shrink only as 1/sweeps, so the more rows, the longer they take to fade. The slope of
+    the likelihood tells at once: it gives (C − I) u, for the covariance C of the data in units of
+    the noise and the component's direction u.
+    """
+    w, ratio = posterior.w.mean, jnp.minimum(signal_to_noise(posterior), _CREEPING_BELOW)[None]
+    slope = stats.pull(w) / jnp.maximum(stats.count, 1)[:, None]
+    excess = (1 + ratio) ** 2 * slope + ratio * w
+    size = jnp.sqrt(matmul(_typical_precision(posterior), excess**2) / ratio[0])
+    return (ratio[0] < _CREEPING_BELOW) & (size < _VIABLE * posterior.chance)
 
 
 def is_weakest(posterior: Posterior) -> Array:

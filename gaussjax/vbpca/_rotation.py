@@ -24,9 +24,9 @@ def realigned(
     """
     shift = step_size * _best_shift(posterior, stats, prior)
     mu = DiagonalGaussian(posterior.mu.mean + matmul(posterior.w.mean, shift), posterior.mu.variance)
-    n, identity = stats.n_rows, jnp.eye(len(shift), dtype=shift.dtype)
-    cross = jnp.outer(shift, stats.latent_sum / n - shift / 2)
-    second_moment = stats.latent_gram / n - cross - cross.T
+    n, identity = stats.overall.n[0], jnp.eye(len(shift), dtype=shift.dtype)
+    cross = jnp.outer(shift, stats.overall.m[0] / n - shift / 2)
+    second_moment = stats.overall.gram[0] / n - cross - cross.T
     second_moment = (1 - step_size) * identity + step_size * second_moment
 
     turn, squares = _best_turn(posterior, second_moment, n, prior)
@@ -42,9 +42,9 @@ def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
     """The b for which x − b and μ + W b give the highest bound."""
     w, beta = posterior.w, prior.mean_precision
     tau = posterior.noise_precision * posterior.has_data
-    curvature = jnp.sum((tau * stats.weight)[:, None, None] * w.cov, axis=0)
-    curvature += stats.n_rows * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(w.mean.T, w.mean)
-    slope = stats.latent_sum + times(w.cov, tau[:, None] * stats.m).sum(axis=0)
+    curvature = jnp.sum((tau * stats.by_feature.n)[:, None, None] * w.cov, axis=0)
+    curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(w.mean.T, w.mean)
+    slope = stats.overall.m[0] + times(w.cov, tau[:, None] * stats.by_feature.m).sum(axis=0)
     slope -= beta * matmul(posterior.mu.mean, w.mean)
     with backend_for(1):
         return linalg.solve(curvature, slope[:, None])[:, 0]

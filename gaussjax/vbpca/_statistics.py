@@ -1,11 +1,12 @@
 """The sums over rows through which the data reach every kind of fit."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax.vbpca._algebra import diagonals, matmul, pack, packed_outer, times, unpack
+from gaussjax.vbpca._algebra import matmul, pack, packed_outer, times, unpack
 from gaussjax.vbpca._latents import centred_rows, infer
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._rows import Rows, Table
@@ -15,32 +16,54 @@ from gaussjax.vbpca.model import Prior
 _ROUNDING_ERRORS = 4
 
 
-class Statistics(NamedTuple):
-    """Sums over the rows that observe each feature, then sums over all rows.
+class LatentSums(NamedTuple):
+    """Sums of 1, m, mmᵀ and Σ over some rows, where m and Σ are a row's latent mean and covariance.
 
-    m and Σ are a row's latent mean and covariance. The data enter through the residual
-    r = t − ⟨w⟩ᵀm − ⟨μ⟩, because raw moments would cancel when the noise is small. A leading
-    axis of length one is shared by all features.
+    They lie side by side, the matrices packed, so that one product with a mask makes them all.
     """
 
-    count: Array  # (d,) observed cells
-    weight: Array  # (d,) the same, less any discount
-    m: Array  # (d, q)
-    packed_mm: Array  # (d, q(q + 1)/2)
-    packed_cov: Array  # (d, q(q + 1)/2)
-    r: Array  # (d,)
-    rm: Array  # (d, q)
-    rr: Array  # (d,)
+    array: Array
 
-    n_rows: Array
-    latent_sum: Array  # (q,) Σ m
-    latent_gram: Array  # (q, q) ⟨XᵀX⟩
-    latent_cost: Array  # KL(q(X) ‖ p(X)), and what discounts take from the likelihood
+    @property
+    def n(self) -> Array:
+        return self._part(0)[:, 0]
+
+    @property
+    def m(self) -> Array:
+        return self._part(1)
+
+    @property
+    def mm(self) -> Array:
+        return unpack(self._part(2))
+
+    @property
+    def cov(self) -> Array:
+        return unpack(self._part(3))
 
     @property
     def gram(self) -> Array:
-        """⟨XᵀX⟩ over the rows that observe each feature."""
-        return unpack(self.packed_mm + self.packed_cov)
+        """⟨XᵀX⟩."""
+        return unpack(self._part(2) + self._part(3))
+
+    def _part(self, index: int) -> Array:
+        q = math.isqrt(self.array.shape[1]) - 1  # the length is 1 + q + q(q + 1)
+        return jnp.split(self.array, [1, 1 + q, 1 + q + q * (q + 1) // 2], axis=1)[index]
+
+
+class Statistics(NamedTuple):
+    """The data enter through r = t − ⟨w⟩ᵀm − ⟨μ⟩, as raw moments cancel when noise is small."""
+
+    by_feature: LatentSums  # over the rows that observe each, or once if all see the same
+    overall: LatentSums  # over all rows, with a leading axis of one
+    count: Array  # (d,) observed cells, which `by_feature.n` may discount
+    r: Array  # (d,)
+    rm: Array  # (d, q)
+    rr: Array  # (d,)
+    latent_cost: Array  # KL(q(X) ‖ p(X)), and what discounts take from the likelihood
+
+    def pull(self, w: Array) -> Array:
+        """Σₙ ⟨(t − wᵀx − μ) x⟩ at the w that these were measured at: the likelihood's slope / τ."""
+        return self.rm - times(self.by_feature.cov, w)
 
 
 def statistics(table: Table, posterior: Posterior, prior: Prior) -> Statistics:
@@ -53,42 +76,37 @@ def _chunk_statistics(rows: Rows, posterior: Posterior, prior: Prior) -> Statist
     m, cov, logdet_precision, weights = infer(posterior, centred, rows.observed)
     r = centred - matmul(m, posterior.w.mean.T)
     weighted_r = weights * r
-    if rows.observed is None:
+    if rows.is_complete:
         # One covariance and one row of weights stand for all the rows.
-        multiplicity = jnp.sum(ones**2)[None]
-        by_row = (ones[:, None] * m).sum(axis=0, keepdims=True), pack(matmul(m.T, m)[None])
+        n, means, outer = matmul(ones, ones)[None], matmul(ones, m)[None], pack(matmul(m.T, m)[None])
     else:
-        multiplicity, by_row = ones, (m, packed_outer(m))
+        n, means, outer = ones, m, packed_outer(m)
+    terms = jnp.column_stack([n, means, outer, n[:, None] * pack(cov)])
+    # As a product: in a loop, JAX 0.12 holds on to the scratch memory of a large `sum`.
+    overall = LatentSums(matmul(jnp.ones_like(n), terms)[None])
 
-    trace = diagonals(cov).sum(axis=1)
     discount = jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1)
-    cost = matmul(multiplicity, trace - m.shape[1] + logdet_precision - discount) + jnp.sum(m**2)
-    counted_cov = multiplicity[:, None] * pack(cov)
-    per_feature = centred.shape[1:]
+    cost = jnp.trace(overall.gram[0]) + matmul(n, logdet_precision - discount - m.shape[1])
     return Statistics(
-        count=jnp.broadcast_to(matmul(multiplicity, jnp.ceil(weights)), per_feature),
-        weight=jnp.broadcast_to(matmul(multiplicity, weights), per_feature),
-        m=matmul(weights.T, by_row[0]),
-        packed_mm=matmul(weights.T, by_row[1]),
-        packed_cov=matmul(weights.T, counted_cov),
+        by_feature=LatentSums(matmul(weights.T, terms)),
+        overall=overall,
+        count=jnp.broadcast_to(matmul(n, jnp.ceil(weights)), centred.shape[1:]),
         r=matmul(ones, weighted_r),
         rm=matmul(weighted_r.T, m),
         rr=jnp.sum(weighted_r * r, axis=0),
-        n_rows=multiplicity.sum(),
-        latent_sum=matmul(ones, m),
-        latent_gram=matmul(m.T, m) + unpack(counted_cov.sum(axis=0, keepdims=True))[0],
         latent_cost=cost / 2,
     )
 
 
-def squared_error(stats: Statistics, measured_at: Posterior, posterior: Posterior) -> Array:
-    """Σₙ ⟨(t − wᵀx − μ)²⟩ for each feature, under a posterior that may have moved since."""
-    w, mu = posterior.w, posterior.mu
-    moved_w, moved_mu = w.mean - measured_at.w.mean, mu.mean - measured_at.mu.mean
-    along_w = times(unpack(stats.packed_mm), moved_w) + 2 * (moved_mu[:, None] * stats.m - stats.rm)
-    misfit = stats.rr + jnp.sum(moved_w * along_w, axis=1)
-    misfit += moved_mu * (stats.weight * moved_mu - 2 * stats.r)
-    from_latents = jnp.sum(w.mean * times(unpack(stats.packed_cov), w.mean), axis=1)
-    from_parameters = jnp.sum(w.cov * stats.gram, axis=(1, 2)) + stats.weight * mu.variance
-    rounding = stats.weight * (_ROUNDING_ERRORS * jnp.finfo(w.dtype).eps) ** 2
-    return jnp.maximum(misfit + from_latents, 0) + from_parameters + rounding
+def squared_error(
+    stats: Statistics, posterior: Posterior, measured_at: Posterior | None = None
+) -> Array:
+    """Σₙ ⟨(t − wᵀx − μ)²⟩ for each feature; the posterior may have moved since `measured_at`."""
+    w, mu, sums = posterior.w, posterior.mu, stats.by_feature
+    misfit = stats.rr + jnp.sum(w.mean * times(sums.cov, w.mean), axis=1)
+    if measured_at is not None:
+        moved_w, moved_mu = w.mean - measured_at.w.mean, mu.mean - measured_at.mu.mean
+        along_w = times(sums.mm, moved_w) + 2 * (moved_mu[:, None] * sums.m - stats.rm)
+        misfit += jnp.sum(moved_w * along_w, axis=1) + moved_mu * (sums.n * moved_mu - 2 * stats.r)
+    per_cell = mu.variance + (_ROUNDING_ERRORS * jnp.finfo(w.dtype).eps) ** 2
+    return jnp.maximum(misfit, 0) + jnp.sum(w.cov * sums.gram, axis=(1, 2)) + sums.n * per_cell

@@ -14,8 +14,6 @@ from gaussjax.vbpca._algebra import (
     complete_square,
     diagonal_matrices,
     diagonals,
-    times,
-    unpack,
 )
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics, squared_error
@@ -31,7 +29,7 @@ def updated(
     new = new._replace(w=_loadings(old, new.mu.mean - old.mu.mean, stats, step_size))
     alpha = relevance_precision(jnp.diag(new.gram), new.has_data.sum(), prior)
 
-    count, error = stats.count, squared_error(stats, old, new)
+    count, error = stats.count, squared_error(stats, new, old)
     if old.tau.batch_shape == ():
         count, error = count.sum(), error.sum()
     tau = Gamma(prior.tau.concentration + count / 2, prior.tau.rate + error / 2)
@@ -56,7 +54,8 @@ def _mean(
     old: Posterior, stats: Statistics, prior: Prior, step_size: Array | None
 ) -> DiagonalGaussian:
     tau = old.noise_precision
-    precision = _blend(1 / old.mu.variance, prior.mean_precision + tau * stats.weight, step_size)
+    precision = jnp.broadcast_to(prior.mean_precision + tau * stats.by_feature.n, stats.r.shape)
+    precision = _blend(1 / old.mu.variance, precision, step_size)
     gradient = tau * stats.r - prior.mean_precision * old.mu.mean
     move = gradient / precision
     return DiagonalGaussian(old.mu.mean + _blend(0, move, step_size), 1 / precision)
@@ -66,9 +65,8 @@ def _loadings(
     old: Posterior, moved_mu: Array, stats: Statistics, step_size: Array | None
 ) -> Gaussian:
     w, tau, alpha = old.w, old.noise_precision[:, None], old.alpha.mean[None]
-    pull = stats.rm - moved_mu[:, None] * stats.m - times(unpack(stats.packed_cov), w.mean)
-    gradient = tau * pull - alpha * w.mean
-    precision = diagonal_matrices(alpha) + tau[..., None] * stats.gram
+    gradient = tau * (stats.pull(w.mean) - moved_mu[:, None] * stats.by_feature.m) - alpha * w.mean
+    precision = diagonal_matrices(alpha) + tau[..., None] * stats.by_feature.gram
     # A feature seen in a few almost noiseless rows has a matrix that is singular to rounding.
     # Damping by that rounding keeps it definite and, as we solve for a move, biases no mean.
     damping = (w.dim + 8) * jnp.finfo(w.dtype).eps
