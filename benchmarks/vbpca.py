@@ -55,7 +55,9 @@ def _time_ours(n: int, hidden: float) -> Record:
     observed = hide(x, hidden) if hidden else None
     jax.devices()
     first, fit = timed(lambda: vbpca.fit(x, 20, observed=observed))
-    warm = statistics.median(timed(lambda: vbpca.fit(x, 20, observed=observed))[0] for _ in range(5))
+    warm = statistics.median(
+        timed(lambda: vbpca.fit(x, 20, observed=observed))[0] for _ in range(5)
+    )
     record = {"first": first, "warm": warm, "sweeps": int(fit.n_iter), "rank": int(fit.model.rank)}
     if hidden:
         record["rmse"] = rmse(vbpca.impute(fit.model, x, observed).mean, x, observed)
@@ -73,7 +75,7 @@ def _time_peer(name: str, n: int, hidden: float) -> Record:
 
 
 def memory() -> Iterator[Record]:
-    """Peak memory beyond that of a process which has fitted a small table; the table is included."""
+    """Peak memory, table included, beyond that of a process which has fitted a small table."""
     yield in_new_process(_peak_of_fit, 200_000, 200, 32)
     yield in_new_process(_peak_of_fit, 200, 50_000, 20)
 
@@ -105,7 +107,9 @@ def scaling() -> Iterator[Record]:
         runs = [timed(lambda x=x, o=observed: vbpca.fit(x, 10, observed=o)) for _ in range(3)]
         seconds, fit = min(runs[1:], key=lambda run: run[0])
         record = {"rows": n, "seconds": seconds, "sweeps": int(fit.n_iter)}
-        yield record | {"rank": int(fit.model.rank)} | ({"ratio": seconds / before} if before else {})
+        yield (
+            record | {"rank": int(fit.model.rank)} | ({"ratio": seconds / before} if before else {})
+        )
         before = seconds
 
 
@@ -236,7 +240,9 @@ def main() -> None:
         print(f"\n{name}: {SECTIONS[name].__doc__}", flush=True)
         for record in SECTIONS[name]():
             results.setdefault(name, []).append(record)
-            cells = (f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in record.items())
+            cells = (
+                f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in record.items()
+            )
             print("  " + " | ".join(cells), flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=2))

@@ -21,7 +21,10 @@ _MOST_ELLIPSES = 10_000
 
 
 def hinton(
-    weights: Model | ArrayLike, *, feature_names: Sequence[Any] | None = None, ax: Axes | None = None
+    weights: Model | ArrayLike,
+    *,
+    feature_names: Sequence[Any] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """A model's ⟨W⟩, or any matrix, as squares: area for size, white if positive, else black."""
     w = np.asarray(as_array("weights", weights.w.mean if isinstance(weights, Model) else weights))

@@ -151,8 +151,8 @@ class Estimator(TransformerMixin, BaseEstimator):
             warnings.warn(message, ComponentLimitWarning, stacklevel=3)
 
 
-def result_dtype(x: np.ndarray) -> type:
-    return np.float32 if x.dtype == np.float32 else np.float64
+def result_dtype(x: np.ndarray) -> np.dtype:
+    return np.dtype(np.float32 if x.dtype == np.float32 else np.float64)
 
 
 _rank = jax.jit(lambda model: model.rank)

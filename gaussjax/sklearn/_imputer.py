@@ -72,7 +72,9 @@ class VBPCAImputer(OneToOneFeatureMixin, Estimator):
         super()._adopt(model, units)
         self.random_state_ = check_random_state(self.random_state)
 
-    def _filled(self, x: np.ndarray, guess: Any, deviations: np.ndarray | None = None) -> np.ndarray:
+    def _filled(
+        self, x: np.ndarray, guess: Any, deviations: np.ndarray | None = None
+    ) -> np.ndarray:
         warn_of_empty_columns(self._names, self.model_.counts)
         filled = np.empty(x.shape, result_dtype(x))
         for rows, (mean, variance) in self._units.map(guess, x):

@@ -18,7 +18,7 @@ def row_blocks(x: np.ndarray) -> Iterator[slice]:
 def require_no_infinity(x: np.ndarray, names: Sequence[Any]) -> None:
     for rows in row_blocks(x):
         if (is_infinite := np.isinf(x[rows])).any():
-            row, column = np.argwhere(is_infinite)[0]
+            row, column = np.argwhere(is_infinite)[0].tolist()
             raise ValueError(
                 f"X contains infinity at row {rows.start + row}, column {names[column]!r}. "
                 "If the cell is missing, make it NaN."

@@ -93,7 +93,7 @@ def _judged(
     goes_on, is_refused = is_behind & may_go_on, is_behind & jnp.logical_not(may_go_on)
 
     proposal = select(is_refused, state.proposal, sweep(candidate, stats, prior))
-    gains_little = bound - state.bound <= tol * stats.count.sum()
+    gains_little = bound - state.bound <= tol * stats.counts.sum()
     is_stalled = jnp.where(is_behind, state.is_stalled, gains_little)
     may_drop_early = state.may_drop_early & ~is_refused
     is_doomed = is_fading(proposal) | is_baseless(candidate, stats)

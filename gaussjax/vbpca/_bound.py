@@ -14,9 +14,9 @@ from gaussjax.vbpca.model import Prior
 
 
 def standard_bound(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
-    """The bound for data in the prior's units, whose size and rounding no change of units alters."""
+    """The bound for data in the prior's units, where its size and rounding are always alike."""
     tau, mu = posterior.tau, posterior.mu
-    normaliser = stats.count * (tau.mean_log - math.log(2 * math.pi))
+    normaliser = stats.counts * (tau.mean_log - math.log(2 * math.pi))
     likelihood = jnp.sum(normaliser - tau.mean * squared_error(stats, posterior)) / 2
     shrinkage = prior.mean_precision * mu.variance
     mu_cost = jnp.sum(shrinkage - 1 - jnp.log(shrinkage) + prior.mean_precision * mu.mean**2) / 2

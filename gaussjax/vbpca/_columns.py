@@ -45,7 +45,7 @@ def column_names(x: ArrayLike, n_features: int) -> list[Any]:
 
 
 def warn_of_empty_columns(names: Sequence[Any], counts: ArrayLike) -> None:
-    empty = [repr(names[j]) for j in np.flatnonzero(np.asarray(counts) == 0)]
+    empty = [repr(names[j]) for j in np.flatnonzero(np.asarray(counts) == 0).tolist()]
     if empty:
         listing = ", ".join(empty[:10]) + (f" and {len(empty) - 10} more" if empty[10:] else "")
         message = f"column {listing} had no observed cell in the fit and is imputed as NaN"

@@ -42,7 +42,9 @@ def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solutio
         stats = statistics(rows, at, prior)
         return per_unit * ravel_pytree(sweep(at, stats, prior))[0], standard_bound(at, stats, prior)
 
-    _, (push, d_bound) = jax.jvp(lambda *data: swept(point, *data), (rows, prior), (d_rows, d_prior))
+    _, (push, d_bound) = jax.jvp(
+        lambda *data: swept(point, *data), (rows, prior), (d_rows, d_prior)
+    )
     _, respond = jax.linearize(lambda point: swept(point, rows, prior), point)
     move = unit * lax.custom_linear_solve(lambda v: v - respond(unit * v)[0], push, _solve, _solve)
     # The bound is stationary in the posterior, so `d_bound` needs no term for the move.
@@ -78,7 +80,10 @@ def _solve(apply: Callable[[Array], Array], target: Array) -> Array:
         step, x, residual, directions, images = state
         direction, image = residual, apply(residual)
         overlaps = matmul(images, image)
-        direction, image = direction - matmul(overlaps, directions), image - matmul(overlaps, images)
+        direction, image = (
+            direction - matmul(overlaps, directions),
+            image - matmul(overlaps, images),
+        )
         length = jnp.linalg.norm(image)
         direction, image = direction / length, image / length
         reach, slot = matmul(image, residual), step % _REMEMBERED_DIRECTIONS
@@ -86,6 +91,6 @@ def _solve(apply: Callable[[Array], Array], target: Array) -> Array:
         return step + 1, x + reach * direction, residual - reach * image, *memory
 
     empty = jnp.zeros((_REMEMBERED_DIRECTIONS, len(target)), target.dtype)
-    state = jnp.array(0), jnp.zeros_like(target), residual, empty, empty
+    state: tuple[Array, ...] = jnp.array(0), jnp.zeros_like(target), residual, empty, empty
     _, x, residual, _, _ = lax.while_loop(is_running, improve, state)
     return x * jnp.where(jnp.sum(residual**2) <= epsilon * start, size, jnp.nan)

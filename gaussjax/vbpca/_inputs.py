@@ -89,7 +89,9 @@ def as_prior(prior: Prior | None, n_features: int, noise: str) -> Prior:
                     f"prior.{name} has shape {leaf.shape}, expected {expected} for {noise} noise"
                 )
             lowest, wanted = (-np.inf, "finite") if name == "center" else (0, "finite and positive")
-            if not is_traced(leaf) and not np.all((lowest < (x := np.asarray(leaf))) & (x < np.inf)):
+            if not is_traced(leaf) and not np.all(
+                (lowest < (x := np.asarray(leaf))) & (x < np.inf)
+            ):
                 raise ValueError(f"prior.{name} must be {wanted}, got {leaf}")
     return Prior(**fields)
 

@@ -40,7 +40,7 @@ def is_baseless(posterior: Posterior, stats: Statistics) -> Array:
     the noise and the component's direction u.
     """
     w, ratio = posterior.w.mean, jnp.minimum(signal_to_noise(posterior), _CREEPING_BELOW)[None]
-    slope = stats.pull(w) / jnp.maximum(stats.count, 1)[:, None]
+    slope = stats.pull(w) / jnp.maximum(stats.counts, 1)[:, None]
     excess = (1 + ratio) ** 2 * slope + ratio * w
     size = jnp.sqrt(matmul(_typical_precision(posterior), excess**2) / ratio[0])
     return (ratio[0] < _CREEPING_BELOW) & (size < _VIABLE * posterior.chance)

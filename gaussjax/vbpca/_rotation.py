@@ -23,7 +23,9 @@ def realigned(
     A `step_size` below one trusts `stats` only that far, and otherwise takes X to be white.
     """
     shift = step_size * _best_shift(posterior, stats, prior)
-    mu = DiagonalGaussian(posterior.mu.mean + matmul(posterior.w.mean, shift), posterior.mu.variance)
+    mu = DiagonalGaussian(
+        posterior.mu.mean + matmul(posterior.w.mean, shift), posterior.mu.variance
+    )
     n, identity = stats.overall.n[0], jnp.eye(len(shift), dtype=shift.dtype)
     cross = jnp.outer(shift, stats.overall.m[0] / n - shift / 2)
     second_moment = stats.overall.gram[0] / n - cross - cross.T
@@ -43,7 +45,9 @@ def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
     w, beta = posterior.w, prior.mean_precision
     tau = posterior.noise_precision * posterior.has_data
     curvature = jnp.sum((tau * stats.by_feature.n)[:, None, None] * w.cov, axis=0)
-    curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(w.mean.T, w.mean)
+    curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(
+        w.mean.T, w.mean
+    )
     slope = stats.overall.m[0] + times(w.cov, tau[:, None] * stats.by_feature.m).sum(axis=0)
     slope -= beta * matmul(posterior.mu.mean, w.mean)
     with backend_for(1):
@@ -84,7 +88,7 @@ def _nearest_eigenvectors(matrix: Array) -> Array:
 
 
 def _best_stretch(squares: Array, n: Array, d: Array, prior: Prior) -> Array:
-    """The factor on each squared column of W that maximises the bound; one for a vanishing prior."""
+    """The best factor on each squared column of W; it is one for a vanishing prior."""
     a, ratio = prior.alpha.concentration, 2 * prior.alpha.rate / squares
     linear, leading = 1 + ratio * (d / n - 1), 1 + 2 * a / n
     return (linear + jnp.sqrt(linear**2 + 4 * leading * ratio)) / (2 * leading)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
+from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._algebra import backend_for
 
 # Entries in a chunk's largest array: a CPU wants them in its cache, an accelerator wants work.
@@ -34,10 +35,10 @@ class Rows(NamedTuple):
     it, any orthogonal mixture of complete rows has the same statistics as the rows themselves.
     """
 
-    values: Array
-    observed: Array | None = None
-    ones: Array | None = None
-    origin: Array | None = None
+    values: ArrayLike
+    observed: ArrayLike = None
+    ones: ArrayLike = None
+    origin: ArrayLike = None
 
     @property
     def is_complete(self) -> bool:

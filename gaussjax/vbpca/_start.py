@@ -135,7 +135,9 @@ def _from_components(
     concentration = prior.tau.concentration + (count if prior.scale.ndim else count.sum()) / 2
     return Posterior(
         Gaussian(loadings, diagonal_matrices(spread)),
-        DiagonalGaussian(has_data * (mean - prior.center) / prior.scale, jnp.full_like(mean, noise / n)),
+        DiagonalGaussian(
+            has_data * (mean - prior.center) / prior.scale, jnp.full_like(mean, noise / n)
+        ),
         relevance_precision(squares, has_data.sum(dtype=mean.dtype), prior),
         Gamma(concentration, concentration * noise),
         count,

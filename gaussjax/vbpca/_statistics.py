@@ -55,7 +55,7 @@ class Statistics(NamedTuple):
 
     by_feature: LatentSums  # over the rows that observe each, or once if all see the same
     overall: LatentSums  # over all rows, with a leading axis of one
-    count: Array  # (d,) observed cells, which `by_feature.n` may discount
+    counts: Array  # (d,) observed cells, which `by_feature.n` may discount
     r: Array  # (d,)
     rm: Array  # (d, q)
     rr: Array  # (d,)
@@ -78,11 +78,14 @@ def _chunk_statistics(rows: Rows, posterior: Posterior, prior: Prior) -> Statist
     weighted_r = weights * r
     if rows.is_complete:
         # One covariance and one row of weights stand for all the rows.
-        n, means, outer = matmul(ones, ones)[None], matmul(ones, m)[None], pack(matmul(m.T, m)[None])
+        n, means, outer = (
+            matmul(ones, ones)[None],
+            matmul(ones, m)[None],
+            pack(matmul(m.T, m)[None]),
+        )
     else:
         n, means, outer = ones, m, packed_outer(m)
     terms = jnp.column_stack([n, means, outer, n[:, None] * pack(cov)])
-    # As a product: in a loop, JAX 0.12 holds on to the scratch memory of a large `sum`.
     overall = LatentSums(matmul(jnp.ones_like(n), terms)[None])
 
     discount = jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1)
@@ -90,7 +93,7 @@ def _chunk_statistics(rows: Rows, posterior: Posterior, prior: Prior) -> Statist
     return Statistics(
         by_feature=LatentSums(matmul(weights.T, terms)),
         overall=overall,
-        count=jnp.broadcast_to(matmul(n, jnp.ceil(weights)), centred.shape[1:]),
+        counts=jnp.broadcast_to(matmul(n, jnp.ceil(weights)), centred.shape[1:]),
         r=matmul(ones, weighted_r),
         rm=matmul(weighted_r.T, m),
         rr=jnp.sum(weighted_r * r, axis=0),

@@ -42,9 +42,11 @@ class Stream:
         self.extremes = np.empty((0, 0))
         is_complete = True
         for values, observed, ones in self._blocks():
-            is_complete = is_complete and observed[ones > 0].all()
+            is_complete = is_complete and bool(observed[ones > 0].all())
             block = Rows(values, None, ones)
-            self.summary = jax.block_until_ready(merged(self.summary, block)) if is_complete else None
+            self.summary = (
+                jax.block_until_ready(merged(self.summary, block)) if is_complete else None
+            )
 
     @property
     def dtype(self) -> np.dtype:
@@ -103,9 +105,11 @@ class Stream:
 
     def _checked(self, batch: Any) -> Rows:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise TypeError("expected a pair (x, observed), with None for observed if x is complete")
+            raise TypeError(
+                "expected a pair (x, observed), with None for observed if x is complete"
+            )
         is_first = not self.extremes.size
-        rows = jax.device_get(as_rows(*batch, None if is_first else self.dtype))
+        rows = jax.device_get(as_rows(batch[0], batch[1], None if is_first else self.dtype))
         width = rows.values.shape[1]
         if is_first:
             self._like = jax.ShapeDtypeStruct(rows.values.shape, rows.values.dtype)

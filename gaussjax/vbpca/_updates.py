@@ -24,12 +24,12 @@ def updated(
     old: Posterior, stats: Statistics, prior: Prior, step_size: Array | None = None
 ) -> Posterior:
     """Each factor in turn moves to its optimum, or `step_size` of the way in natural parameters."""
-    new = old._replace(counts=_blend(old.counts, stats.count, step_size))
+    new = old._replace(counts=_blend(old.counts, stats.counts, step_size))
     new = new._replace(mu=_mean(old, stats, prior, step_size))
     new = new._replace(w=_loadings(old, new.mu.mean - old.mu.mean, stats, step_size))
     alpha = relevance_precision(jnp.diag(new.gram), new.has_data.sum(), prior)
 
-    count, error = stats.count, squared_error(stats, new, old)
+    count, error = stats.counts, squared_error(stats, new, old)
     if old.tau.batch_shape == ():
         count, error = count.sum(), error.sum()
     tau = Gamma(prior.tau.concentration + count / 2, prior.tau.rate + error / 2)

@@ -118,13 +118,15 @@ def _fit_in_python(
 ) -> Fit:
     table, prior, start = problem
     if is_traced((problem, tol)):
-        raise TypeError("callback, checkpoint and fit_stream cannot be used under jit, vmap or grad")
+        raise TypeError(
+            "callback, checkpoint and fit_stream cannot be used under jit, vmap or grad"
+        )
     step: Callable[..., Ascent] = _advance_compiled if isinstance(table, Rows) else advance
     state = step(begin(start, max_iter), table, prior, tol)
     while state.is_running:
         state = step(state, table, prior, tol)
         so_far = outcome(state, prior)
-        # A model does not record that the climb has stalled, so a resumed fit would go a sweep further.
+        # A model does not record a trial in progress, so a fit resumed in one would differ.
         is_resumable = not (state.is_stalled and state.is_running)
         if checkpoint is not None and is_resumable and jax.process_index() == 0:
             save(checkpoint, so_far.model)

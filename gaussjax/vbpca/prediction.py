@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from gaussjax._arguments import ArrayLike, as_mask, is_traced
@@ -58,7 +57,7 @@ def _imputed_chunk(rows: Rows, posterior: Posterior, prior: Prior) -> DiagonalGa
     w, mu = posterior.w, posterior.mu
     m, cov, _, _ = latents_of(rows, posterior, prior)
     # The trace of a product of symmetric matrices, from their triangles.
-    twice_off_diagonal = pack(2 - np.eye(w.dim, dtype=w.dtype)[None])
+    twice_off_diagonal = pack(2 - jnp.eye(w.dim, dtype=w.dtype)[None])
     spread = matmul(pack(cov), (twice_off_diagonal * (packed_outer(w.mean) + pack(w.cov))).T)
     spread += matmul(packed_outer(m), (twice_off_diagonal * pack(w.cov)).T)
     variance = jnp.maximum(spread, 0) + (mu.variance + 1 / posterior.noise_precision)[None]

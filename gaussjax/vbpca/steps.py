@@ -64,7 +64,7 @@ def elbo(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> Array
 def _elbo(model: Model, rows: Rows) -> Array:
     posterior, prior = standardised(model), model.prior
     stats = statistics(rows, posterior, prior)
-    return standard_bound(posterior, stats, prior) + change_of_units(stats.count, prior)
+    return standard_bound(posterior, stats, prior) + change_of_units(stats.counts, prior)
 
 
 def stochastic_step(

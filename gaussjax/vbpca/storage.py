@@ -46,7 +46,9 @@ def load(path: str | os.PathLike[str]) -> Model:
                     raise ValueError("it is an archive of something else")
                 arrays = dict(archive)
         except (*_DAMAGE, OSError, RuntimeError) as error:
-            raise ValueError(f"{path} is truncated, damaged or not a VBPCA model: {error}") from None
+            raise ValueError(
+                f"{path} is truncated, damaged or not a VBPCA model: {error}"
+            ) from None
     if str(version := arrays.get("version")) != str(VERSION):
         raise ValueError(f"{path} has format version {version}; this gaussjax reads {VERSION}")
     try:

@@ -35,10 +35,14 @@ def test_attributes_transforms_and_scores_agree_with_each_other():
     assert_array_equal(pca.transform(x), VBPCA(noise="diagonal").fit_transform(x))
     assert_array_equal(pca.transform(x), pickle.loads(pickle.dumps(pca)).transform(x))
     filled = VBPCAImputer().fit_transform(x)
-    assert_allclose(pca.inverse_transform(pca.transform(x))[~OBSERVED], filled[~OBSERVED], atol=1e-3)
+    assert_allclose(
+        pca.inverse_transform(pca.transform(x))[~OBSERVED], filled[~OBSERVED], atol=1e-3
+    )
 
     cov = np.asarray(vbpca.predictive(pca.model_).cov) * np.outer(pca.scale_, pca.scale_)
-    assert_allclose(cov, pca.components_.T @ pca.components_ + np.diag(pca.noise_variance_), rtol=0.05)
+    assert_allclose(
+        cov, pca.components_.T @ pca.components_ + np.diag(pca.noise_variance_), rtol=0.05
+    )
     expected = [
         stats.multivariate_normal(pca.mean_[seen], cov[np.ix_(seen, seen)]).logpdf(row[seen])
         for row, seen in zip(x[:10], OBSERVED[:10], strict=True)
@@ -132,6 +136,8 @@ def test_partial_fit(step_size):
     for batch in 2 * np.split(holes, 100):
         imputer.partial_fit(batch)
     full = VBPCAImputer(6).fit(holes[:5000])
-    errors = [rmse(each.transform(holes[-500:]), x[-500:], observed[-500:]) for each in (imputer, full)]
+    errors = [
+        rmse(each.transform(holes[-500:]), x[-500:], observed[-500:]) for each in (imputer, full)
+    ]
     assert imputer.n_components_ == 3
     assert errors[0] < 1.01 * errors[1]

@@ -129,8 +129,8 @@ def test_a_bad_cell_is_named(convert, value):
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        (T + [0, 0, 1.7e9, 0], "column 2 .* erase"),
-        (T.astype(int) + [0, 1_700_000_000, 0, 0], "column 1 .* erase"),
+        (T + np.array([0, 0, 1.7e9, 0]), "column 2 .* erase"),
+        (T.astype(int) + np.array([0, 1_700_000_000, 0, 0]), "column 1 .* erase"),
         (T * 1e-25, "too far from 1"),
         (T * 1e25, "too far from 1"),
     ],

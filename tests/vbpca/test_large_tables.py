@@ -101,7 +101,7 @@ def test_a_bad_batch_is_named_and_the_fit_resumes_from_its_checkpoint(tmp_path, 
         (lambda: [X], TypeError, "batch 0: expected a pair"),
         (lambda: [], ValueError, "no rows"),
         (lambda spent=iter([(X, OBSERVED)]): spent, ValueError, "fresh iterator"),  # noqa: B008
-        (batches_of(line() + [0, 1.7e9, 0, 0], None, 7), ValueError, "column 1 .* erase"),
+        (batches_of(line() + np.array([0, 1.7e9, 0, 0]), None, 7), ValueError, "column 1 .* erase"),
     ],
 )
 def test_bad_streams(batches, error, message):
