@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from gaussjax import backends
-from gaussjax._operation import Matrix, Vector, run
+from gaussjax._operands import Matrix, Vector
+from gaussjax._operation import run
 from gaussjax.linalg import _definite
 
 # Compiling a fused kernel takes longer than a whole fit spends on fewer matrices than this.

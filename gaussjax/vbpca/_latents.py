@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax import backends
-from gaussjax._fusion.rarely import any_example_p
+from gaussjax._fusion.branches import any_example_p
 from gaussjax.vbpca._algebra import (
     complete_square,
     diagonals,
