@@ -37,7 +37,7 @@ def speed() -> Iterator[Record]:
         record, fastest = {"table": f"{n} x 100", "hidden": hidden} | ours, np.inf
         for name in filter(importlib.util.find_spec, PEERS):
             # A peer that is stopped is slower than one that finished, and so sets no ratio.
-            limit = min(PEER_LIMIT_SECONDS, fastest + 10)
+            limit = PEER_LIMIT_SECONDS if hidden else min(PEER_LIMIT_SECONDS, fastest + 10)
             try:
                 peer = in_new_process(_time_peer, name, n, hidden, limit=limit)
             except multiprocessing.TimeoutError:

@@ -128,16 +128,20 @@ def test_a_mapped_file_is_streamed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("step_size", [None, optax.cosine_decay_schedule(0.8, 200, 0.02)])
-def test_partial_fit(step_size):
+def test_two_passes_of_partial_fit_match_a_full_fit(step_size):
     x = low_rank(50_000, 12, 3)
     observed = mask(x)
     holes = np.where(observed, x, np.nan)
-    imputer = VBPCAImputer(6, step_size=step_size, total_samples=len(x))
+
+    def error(imputer):
+        return rmse(imputer.transform(holes[-500:]), x[-500:], observed[-500:])
+
+    imputer = VBPCAImputer(6, noise="isotropic", step_size=step_size, total_samples=len(x))
     for batch in 2 * np.split(holes, 100):
         imputer.partial_fit(batch)
-    full = VBPCAImputer(6).fit(holes[:5000])
-    errors = [
-        rmse(each.transform(holes[-500:]), x[-500:], observed[-500:]) for each in (imputer, full)
-    ]
     assert imputer.n_components_ == 3
-    assert errors[0] < 1.01 * errors[1]
+    assert error(imputer) < 1.01 * error(VBPCAImputer(6, noise="isotropic").fit(holes))
+
+
+def test_a_noise_per_feature_leaves_no_spare_component_in_a_full_fit():
+    assert VBPCA(6, noise="diagonal").fit(low_rank(5000, 12, 3)).n_components_ == 3

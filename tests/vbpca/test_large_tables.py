@@ -3,13 +3,12 @@ import re
 
 import jax
 import numpy as np
-import optax
 import pytest
 from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gaussjax import vbpca
-from tests.vbpca.tables import line, low_rank, mask, rmse
+from tests.vbpca.tables import line, low_rank, mask
 
 X = low_rank(1000, 12, 3).astype("float32")
 OBSERVED = mask(X)
@@ -107,18 +106,3 @@ def test_a_bad_batch_is_named_and_the_fit_resumes_from_its_checkpoint(tmp_path, 
 def test_bad_streams(batches, error, message):
     with pytest.raises(error, match=message):
         vbpca.fit_stream(batches, 5)
-
-
-def test_two_passes_of_stochastic_steps_find_the_rank():
-    x = low_rank(50_000, 12, 3).astype("float32")
-    observed, schedule = mask(x), optax.cosine_decay_schedule(0.8, 200, 0.02)
-    model = vbpca.init(x[:500], 6, observed=observed[:500])
-    for count, batch in enumerate(2 * list(batches_of(x, observed, 500)())):
-        model = vbpca.stochastic_step(model, *batch, n_total=len(x), step_size=schedule(count))
-    full = vbpca.fit(x, 6, observed=observed).model
-    errors = [
-        rmse(vbpca.impute(m, x[:1000], observed[:1000]).mean, x[:1000], observed[:1000])
-        for m in (model, full)
-    ]
-    assert model.rank == full.rank == 3
-    assert errors[0] < 1.01 * errors[1]
