@@ -24,6 +24,7 @@ from gaussjax.vbpca.model import Fit, Prior
 
 # A noise per feature can take over from a component, but needs some sweeps to do so.
 _PATIENCE = 20
+_SETTLED_WITHIN = 0.02
 
 
 class Ascent(NamedTuple):
@@ -96,7 +97,9 @@ def _judged(
     gains_little = bound - state.bound <= tol * stats.counts.sum()
     is_stalled = jnp.where(is_behind, state.is_stalled, gains_little)
     may_drop_early = state.may_drop_early & ~is_refused
-    is_doomed = is_fading(proposal) | is_baseless(candidate, stats)
+    # While the noise is still falling, weak true components look like chance.
+    is_noise_settled = jnp.mean(proposal.tau.mean / candidate.tau.mean) < 1 + _SETTLED_WITHIN
+    is_doomed = is_fading(proposal) | (is_baseless(candidate, stats) & is_noise_settled)
     next_trial = (may_drop_early & is_doomed) | (is_stalled & is_weakest(proposal))
     best, best_bound = select(is_kept, (candidate, bound), (state.best, state.bound))
     return Ascent(

@@ -27,3 +27,12 @@ def test_one_noise_keeps_the_weak_components_of_unscaled_wine():
     x = datasets.load_wine().data
     filled = VBPCAImputer(noise="isotropic").fit_transform(np.where(mask(x), x, np.nan))
     assert rmse(filled, x, mask(x), x.std(axis=0)) < 0.8
+
+
+def test_one_noise_on_digits_agrees_with_other_implementations():
+    """vbpca-py 0.5.0 and BayesPy 0.6.6 find noise 1.135 and 1.136, and errors 2.763 and 2.764."""
+    x = datasets.load_digits().data
+    imputer = VBPCAImputer(30, noise="isotropic")
+    filled = imputer.fit_transform(np.where(mask(x), x, np.nan))
+    assert imputer.noise_variance_ == pytest.approx(1.135, abs=0.005)
+    assert rmse(filled, x, mask(x)) == pytest.approx(2.764, abs=0.005)
