@@ -1,6 +1,6 @@
 """Differentiable Gaussian algebra on JAX, fast on large batches and right in float32."""
 
-from gaussjax import backends, linalg
+from gaussjax import backends, linalg, vbpca
 from gaussjax._errors import NotPositiveDefiniteError
 from gaussjax.bayes import product, reverse, update
 from gaussjax.conditioning import condition, condition_masked, conditional, marginal
@@ -52,4 +52,5 @@ __all__ = [
     "sample",
     "second_moment",
     "update",
+    "vbpca",
 ]
