@@ -90,15 +90,15 @@ def _qr(step: Step, style: Style, a: Array) -> list[Array]:
     keep, count = style.keep, a.shape[1]
     lost = keep(4 * len(a) * jnp.finfo(a.dtype).eps ** 2 * _fold(lax.add, a * a))
 
-    def project_out(a: Array, j: Any, first: int = 0) -> tuple[Array, tuple[Array, Array]]:
+    def project_out(a: Array, j: Any, first: int = 0) -> Any:
         overlaps = keep(functools.reduce(lax.add, _products(a[:, j][:, None], a))[0])
         inverse_norm = keep(jnp.where(overlaps[j] <= lost[first + j], 0, 1 / jnp.sqrt(overlaps[j])))
         direction, row = keep(a[:, j] * inverse_norm), overlaps * inverse_norm
         return keep(a - direction[:, None] * row[None]), (direction, row)
 
     if count > style.most_unrolled:
-        _, (q, r) = lax.scan(project_out, a, jnp.arange(count))
-        return [q.swapaxes(0, 1), _upper_triangle(r)]
+        factors: tuple[Array, Array] = lax.scan(project_out, a, jnp.arange(count))[1]
+        return [factors[0].swapaxes(0, 1), _upper_triangle(factors[1])]
     directions, rows = [], []
     for j in range(count):
         a, (direction, row) = project_out(a, 0, first=j)
