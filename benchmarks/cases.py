@@ -36,6 +36,7 @@ def make_input(name: str, batch: int, d: int, dtype: str) -> np.ndarray:
     x = {
         "mean": lambda: normal(d),
         "half": lambda: normal(k),
+        "rest": lambda: normal(d - k),
         "cov": lambda: cov(d),
         "noise": lambda: cov(k),
         "lower": lambda: np.linalg.cholesky(cov(d)),
@@ -65,12 +66,12 @@ def _scattered(mean: Any) -> list[int]:
     return np.random.default_rng(0).permutation(d)[: max(d // 2, 1)].tolist()
 
 
-def _conditional_log_density(mean: Any, cov: Any, values: Any) -> Any:
-    return gj.log_prob(_condition(mean, cov, values), -mean[..., values.shape[-1] :]).mean()
+def _conditional_log_density(mean: Any, cov: Any, values: Any, y: Any) -> Any:
+    return gj.log_prob(_condition(mean, cov, values), y).mean()
 
 
-def _conditional_log_density_by_hand(p: Any, mean: Any, cov: Any, values: Any) -> Any:
-    return h.log_prob(p, *h.condition(p, mean, cov, values), -mean[..., values.shape[-1] :]).mean()
+def _conditional_log_density_by_hand(p: Any, mean: Any, cov: Any, values: Any, y: Any) -> Any:
+    return h.log_prob(p, *h.condition(p, mean, cov, values), y).mean()
 
 
 def _with_model(function: Callable[..., Any], form: Any = G) -> Callable[..., Any]:
@@ -102,7 +103,10 @@ CORE = {
     "log_prob": Case("mean cov mean2", _with(gj.log_prob), h.log_prob),
     "linalg.inverse": Case("cov", gj.linalg.inverse, lambda p, a: p.inverse(a)),
     "gradient": Case(
-        "mean cov half", _conditional_log_density, _conditional_log_density_by_hand, gradient=True
+        "mean cov half rest",
+        _conditional_log_density,
+        _conditional_log_density_by_hand,
+        gradient=True,
     ),
 }
 

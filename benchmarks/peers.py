@@ -1,5 +1,6 @@
 """The libraries that users would otherwise write against, behind one small interface."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -116,6 +117,7 @@ class PyTorch(Peer):
     def __init__(self) -> None:
         self.xp = importlib.import_module("torch")
         self.device = "cuda" if self.xp.cuda.is_available() else "cpu"
+        self.threads = self.xp.get_num_threads()
 
     def cholesky(self, a: Any) -> Any:
         return self.xp.linalg.cholesky_ex(a).L  # `cholesky` would wait for a GPU to check it
@@ -138,7 +140,8 @@ class PyTorch(Peer):
         for tensor in tensors[:2]:
             tensor.requires_grad_(gradient)
 
-        def call() -> Any:
+        def call(threads: int) -> Any:
+            self.xp.set_num_threads(threads)
             result = function(*tensors)
             if gradient:
                 result = result, self.xp.autograd.grad(result, tensors[:2])
@@ -146,7 +149,8 @@ class PyTorch(Peer):
                 self.xp.cuda.synchronize()
             return result
 
-        return [call]
+        settings = {1, self.threads} if self.device == "cpu" else {self.threads}
+        return [functools.partial(call, threads) for threads in settings]
 
     def to_numpy(self, x: Any) -> np.ndarray:
         return x.detach().cpu().numpy()

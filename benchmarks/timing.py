@@ -26,9 +26,16 @@ def median_seconds(call: Callable[[], Any], budget: float = 0.4) -> float:
 
 
 def copy_bandwidth(size: int) -> float:
-    """Bytes read and written per second by the best elementwise pass over `size` bytes."""
-    x, shifted = jnp.ones(size // 4, "float32"), jax.jit(lambda x: x + 1)
-    return 2 * x.nbytes / min(seconds(lambda: shifted(x)) for _ in range(50))
+    """Bytes read and written per second by an elementwise pass over `size` bytes."""
+    # Into a donated buffer, or this would time the allocator's page faults.
+    shift = jax.jit(lambda target, x: x + 1, donate_argnums=0, keep_unused=True)
+    source, targets = jnp.ones(size // 4, "float32"), [jnp.zeros(size // 4, "float32")]
+
+    def copy() -> jax.Array:
+        targets.append(shift(targets.pop(), source))
+        return targets[0]
+
+    return 2 * source.nbytes / median_seconds(copy)
 
 
 def device_name() -> str:
