@@ -196,6 +196,22 @@ def test_pallas_lowers_to_one_kernel_each_way():
     assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 2
 
 
+@needs_pallas
+@pytest.mark.parametrize("form", ["covariance", "cholesky"])
+def test_pallas_lowers_every_operation_for_cuda(form):
+    """The interpreter accepts operations that Mosaic does not."""
+    inputs, observed = random_inputs(form, 3, d=3)
+
+    def everything(inputs):
+        results = [actual(name)(inputs, observed) for name in OPERATIONS]
+        slope = jax.grad(lambda x: actual("condition_masked")(x, observed)[0][1].sum())(inputs)
+        return results, slope, everything_else(inputs, observed)
+
+    with gj.backends.use("pallas"):
+        text = lowered(everything, inputs, platform="cuda")
+    assert text.count("custom_call @mosaic_gpu") >= len(OPERATIONS)
+
+
 def test_a_broken_pallas_falls_back_to_the_portable_back_end(monkeypatch):
     monkeypatch.setitem(sys.modules, "gaussjax._fusion.pallas", None)
     monkeypatch.delattr(gj._fusion, "pallas", raising=False)

@@ -21,7 +21,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt, "square": np.square, "log": np.log, "exp": np.exp, "is_finite": np.isfinite,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
     "ge": np.greater_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not,
-    "select_n": np.where, "convert_element_type": np.asarray, "copy": np.asarray,
+    "select_n": np.where, "convert_element_type": np.asarray,
 }  # fmt: skip
 
 
@@ -48,6 +48,7 @@ def _pad(x: np.ndarray, fill: np.ndarray, *, padding_config: Any) -> np.ndarray:
 
 _MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
+    "copy": lambda x: x,
     "slice": _slice,
     "pad": _pad,
     "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
@@ -162,12 +163,17 @@ class ScalarProgram:
         return self._node((name, dtype, *order), Operation(step, operands))
 
 
+# Respelled for Mosaic, which has no rule for these as they stand.
+_RESPELLED: dict[str, Callable[..., Array]] = {
+    "select_n": lambda which, if_false, if_true: jnp.where(which, if_true, if_false),
+    "add_any": lax.add,
+    "is_finite": lambda x: jnp.abs(x) < jnp.inf,
+}
+
+
 def _apply(step: Step, operands: list[Any]) -> Array:
-    if step.primitive.name == "select_n":
-        return jnp.where(operands[0], operands[2], operands[1])
-    if step.primitive.name == "add_any":
-        return lax.add(*operands)
-    return bind(step, operands)[0]
+    respelled = _RESPELLED.get(step.primitive.name)
+    return respelled(*operands) if respelled else bind(step, operands)[0]
 
 
 def evaluate(program: Program, arguments: Sequence[Array], lanes: int) -> list[Array]:

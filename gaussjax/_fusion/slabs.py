@@ -18,12 +18,13 @@ from gaussjax._fusion.unrolled import EXPANSIONS, Style
 _VIEWS = {"transpose", "slice", "squeeze", "reshape", "broadcast_in_dim", "split", "unstack"}
 _JOINS = {"concatenate", "stack", "pad"}
 _REREADING = {"triangular_solve", "dot_general"}
+_SAME_PARAMETERS = {"concatenate", "stack", "split", "unstack", "squeeze", "copy"}
 _STORING = {"cholesky", "triangular_solve", "qr"}
 
 # How the parameters of a data movement grow to carry a last axis of n lanes. `vmap` would move
 # that axis to the front, and XLA would then lay some arrays out that way.
 _MOVES: dict[str, Callable[[Any, int], dict[str, Any]]] = {
-    **dict.fromkeys(("concatenate", "stack", "split", "unstack", "squeeze"), lambda p, n: {}),
+    **dict.fromkeys(_SAME_PARAMETERS, lambda p, n: {}),
     "transpose": lambda p, n: {"permutation": (*p["permutation"], len(p["permutation"]))},
     "reshape": lambda p, n: {"new_sizes": (*p["new_sizes"], n), "sharding": None},
     "pad": lambda p, n: {"padding_config": (*p["padding_config"], (0, 0, 0))},
