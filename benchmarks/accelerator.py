@@ -13,10 +13,9 @@ BACKENDS = ["--backends", "pallas", "portable", "library"]
 
 def run(limit: int, *arguments: str) -> bool:
     """Each step has its own process, and so the whole device; one that overruns is stopped."""
-    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-m", *arguments]
     try:
-        return subprocess.run(command, env=environment, timeout=limit).returncode == 0
+        return subprocess.run(command, timeout=limit).returncode == 0
     except subprocess.TimeoutExpired:
         print(f"stopped after {limit} s: {' '.join(arguments)}", flush=True)
         return False
@@ -28,6 +27,7 @@ def main() -> None:
     out = parser.parse_args().out
     jax.config.update("jax_platforms", "cuda")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.setdefault("XLA_FLAGS", "")  # or the tests turn the compiler's optimisations off
     print(jax.devices()[0].device_kind, flush=True)
 
     def benchmark(limit: int, name: str, *options: str) -> bool:

@@ -122,6 +122,14 @@ def test_fewer_given_coordinates_than_factors_and_next_to_no_noise(backend):
     assert_close(result, each(textbook, oracle.dense(g)))
 
 
+def test_the_precision_of_a_noiseless_coordinate():
+    factor = np.random.default_rng(0).standard_normal((5, 2))
+    q = gj.LowRankGaussian(np.zeros(5), factor, [1, 0, 1, 1e-9, 1])
+    p = gj.DiagonalGaussian(np.ones(5), np.ones(5))
+    assert_close(q.precision, np.linalg.inv(oracle.dense(q)[1]))
+    assert_close(gj.kl(p, q), oracle.kl(oracle.dense(p), oracle.dense(q)))
+
+
 @pytest.mark.parametrize("allow_singular", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_mixed_units_are_not_singular(form, allow_singular):

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -103,15 +104,28 @@ class LowRankGaussian(AnyGaussian):
         return symmetric(self._solve(identity_like(self.diag)))
 
     def _precision_diagonal(self) -> Array:
-        explained = solve_lower(self._stacked()[0], self.factor.T / self._noise()[None])
-        return 1 / self._noise() - jnp.sum(jnp.square(explained), axis=0)
+        lower, q = self._stacked()
+        leverage = jnp.sum(jnp.square(q[:, : self.dim]), axis=0)
+        entries = nan_unless(all_finite(lower), (1 - leverage) / self._noise())
+
+        def without_cancelling() -> Array:
+            """Leverages sum to less than the rank, so only that many come near one."""
+            largest = lax.top_k(lax.stop_gradient(leverage), min(self.factor.shape))[1]
+            units = jax.nn.one_hot(largest, self.dim, dtype=self.dtype)
+            return entries.at[largest].set(jax.vmap(self._quadratic)(units))
+
+        return rarely(jnp.any(leverage > 0.99), without_cancelling, entries)
 
     def _logdet(self) -> Array:
         logdet = jnp.sum(jnp.log(self._noise())) + 2 * log_abs_det(self._stacked()[0])
         return nan_unless(jnp.isfinite(logdet), logdet)
 
     def _solve(self, columns: Array) -> Array:
-        return (columns - dot(self.factor, self._latent_mean(columns))) / self._noise()[:, None]
+        (lower, q), z = self._stacked(), self._latent_mean(columns)
+        x = (columns - dot(self.factor, z)) / self._noise()[:, None]
+        # Fᵀx equals z, which restores what a tiny `diag` loses in that subtraction.
+        correction = inner(q[:, : self.dim], solve_lower(lower, z - inner(self.factor, x)))
+        return x + correction / jnp.sqrt(self._noise())[:, None]
 
     def _quadratic(self, b: Array) -> Array:
         z = self._latent_mean(b)
