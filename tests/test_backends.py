@@ -106,6 +106,22 @@ def test_fused_values_and_gradients(backend, form, name):
     assert_close(slope, d.first, 2e-4)
 
 
+@pytest.mark.parametrize(
+    ("backend", "form", "batch"),
+    [
+        (None, "covariance", 2),
+        (None, "covariance", 3),
+        (None, "cholesky", 3),
+        ("portable", "covariance", 3),
+    ],
+)
+def test_gradients_of_a_shared_matrix_under_a_few_masks(backend, form, batch):
+    inputs, observed = random_inputs(form, batch, d=3, shared=True)
+    d = Differences("condition_masked", inputs, ~observed)
+    with gj.backends.use(backend):
+        assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
+
+
 def test_triangularisation_by_a_loop():
     inputs, observed = random_inputs("cholesky", 70, d=10)
     for name in "condition", "condition_masked":

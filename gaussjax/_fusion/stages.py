@@ -116,6 +116,7 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
     shrinks = 2 * sum(map(size_of, program.outputs)) <= sum(sizes[: len(shapes)])
     if (
         not (program.matrix_steps or shrinks)
+        or _factorises_a_stack(program)
         or _suits_one_large_product(program, shapes)
         or 0 in (batch, *sizes)
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
@@ -126,6 +127,14 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
         atom.aval.dtype in (bool, program.dtype) for atom in (*program.inputs, *program.outputs)
     )
     return "portable" if backend == "pallas" and not is_scalar else backend
+
+
+def _factorises_a_stack(program: Program) -> bool:
+    """As a whole batch taken for one example does; unrolled arithmetic takes single matrices."""
+    factorisations = (
+        step for step in program.matrix_steps if step.primitive is not lax.dot_general_p
+    )
+    return any(len(shape_of(step.invars[0])) > 2 for step in factorisations)
 
 
 def _suits_one_large_product(program: Program, shapes: list[Shape]) -> bool:
