@@ -92,6 +92,7 @@ def lower_per_device(
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     shapes = kernel.batch_shapes(ctx.avals_in)
     mesh = ctx.avals_out[0].sharding.mesh
+    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
     may_be_split = devices > 1 and (mesh.empty or mesh.auto_axes)
     if may_be_split and any(length > 1 for shape in shapes for length in shape):
         run, ctx = _partitioned(run, kernel, shapes), _with_mesh(ctx, mesh, devices)
