@@ -41,7 +41,7 @@ def run_unchecked(formula: Callable[..., Any], /, *options: Any, **operands: Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]) -> Any:
-    return _batch(formula, options, operands, lambda result, example: [])[0]
+    return _batch(formula, options, operands, lambda result, example: None)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -49,15 +49,15 @@ def _run_and_screen(
     formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
 ) -> tuple[Any, Array]:
     result, flags = _batch(formula, options, operands, _warning_signs)
-    return result, jnp.stack([flag.any() for flag in flags]).any()
+    return result, flags.any()
 
 
 def _batch(
     formula: Callable[..., Any],
     options: tuple[Any, ...],
     operands: dict[str, Any],
-    inspect: Callable[[Any, dict[str, Any]], list[Array]],
-) -> tuple[Any, list[Array]]:
+    inspect: Callable[[Any, dict[str, Any]], Array | None],
+) -> tuple[Any, Any]:
     batched = {name: x for name, x in operands.items() if isinstance(x, Batched)}
     batch_shape = broadcast_batches({name: x.batch_shape for name, x in batched.items()})
     dtype = float_dtype(*batched.values())
@@ -68,7 +68,7 @@ def _batch(
         for ndim in (x._event_ndims() if name in batched else map(jnp.ndim, jax.tree.leaves(x)))
     ]
 
-    def one_example(example: dict[str, Any]) -> tuple[Any, list[Array]]:
+    def one_example(example: dict[str, Any]) -> tuple[Any, Array | None]:
         plain = {name: x.array if isinstance(x, Operand) else x for name, x in example.items()}
         result = formula(*options, **plain)
         verdicts = [x.is_valid for x in example.values() if isinstance(x, Split)]
@@ -103,11 +103,11 @@ def _spanning(batch_shape: tuple[int, ...], part: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _warning_signs(result: Any, example: dict[str, Any]) -> list[Array]:
-    """Flags for a NaN in the result or a malformed argument. A failure spoils a whole leaf."""
+def _warning_signs(result: Any, example: dict[str, Any]) -> Array:
+    """A flag for a NaN in the result or a malformed argument. A failure spoils a whole leaf."""
     verdicts = [x._is_well_formed() for x in example.values() if isinstance(x, Batched)]
     firsts = [jnp.isnan(x.reshape(-1)[0]) for x in jax.tree.leaves(result) if x.size]
-    return [*firsts, *(jnp.logical_not(verdict) for verdict in verdicts)]
+    return functools.reduce(jnp.logical_or, [*firsts, *map(jnp.logical_not, verdicts)])
 
 
 def _raise_if_a_matrix_is_bad(
@@ -124,4 +124,4 @@ def _raise_if_a_matrix_is_bad(
 def _bad_examples(
     formula: Callable[..., Any], options: tuple[Any, ...], operands: dict[str, Any]
 ) -> Array:
-    return functools.reduce(jnp.logical_or, _batch(formula, options, operands, _warning_signs)[1])
+    return _batch(formula, options, operands, _warning_signs)[1]

@@ -93,7 +93,8 @@ class _Inverted(NamedTuple):
 def _invert(prior: AnyGaussian, model: LinearGaussian, residual: Array) -> _Inverted:
     if isinstance(prior, CholeskyGaussian):
         return _invert_square_root(prior, model, residual)
-    evidence, cross = predicted(prior, model), prior._times(model.matrix.T)
+    cross = prior._times(model.matrix.T)
+    evidence = predicted(prior, model, cross)
     gain = evidence._solve(cross.T).T
     # Joseph's form, (I − KH) P (I − KH)ᵀ + K R Kᵀ, in which the errors of P − KHP cancel.
     reduced = prior._covariance() - dot(gain, cross.T)

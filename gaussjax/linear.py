@@ -48,11 +48,11 @@ def predict(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
     return run(predicted, prior=prior, model=model)
 
 
-def predicted(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+def predicted(prior: AnyGaussian, model: LinearGaussian, cross: Array | None = None) -> AnyGaussian:
     mean = model._mean_at(prior.mean)
     if isinstance(prior, CholeskyGaussian):
         return _from_rows(mean, output_rows(prior, model))
-    return Gaussian._of(mean, _projected(prior, model.matrix, model.noise))
+    return Gaussian._of(mean, _projected(prior, model.matrix, model.noise, cross))
 
 
 def joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
@@ -67,7 +67,8 @@ def _joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
         top = jnp.pad(prior._root(), ((0, 0), (0, model.noise.dim)))
         bottom = jnp.concatenate([dot(model.matrix, prior._root()), model.noise._lower()], axis=1)
         return CholeskyGaussian._of(mean, jnp.concatenate([top, bottom]))
-    cross, corner = prior._times(model.matrix.T), _projected(prior, model.matrix, model.noise)
+    cross = prior._times(model.matrix.T)
+    corner = _projected(prior, model.matrix, model.noise, cross)
     return Gaussian._of(mean, jnp.block([[prior._covariance(), cross], [cross.T, corner]]))
 
 
@@ -80,9 +81,10 @@ def _from_rows(mean: Array, rows: Array) -> CholeskyGaussian:
     return CholeskyGaussian._of(mean, without_noise_pivots(triangularise(rows)))
 
 
-def _projected(g: AnyGaussian, matrix: Array, noise: AnyGaussian | None = None) -> Array:
-    """A Σ Aᵀ, plus the covariance of `noise`."""
-    cov = dot(matrix, g._times(matrix.T))
+def _projected(
+    g: AnyGaussian, matrix: Array, noise: AnyGaussian | None = None, cross: Array | None = None
+) -> Array:
+    """A Σ Aᵀ, plus the covariance of `noise`; `cross` is Σ Aᵀ, if the caller has it."""
+    cov = g._sandwich(matrix) if cross is None else dot(matrix, cross)
     cov = symmetric(cov if noise is None else cov + noise._covariance())
-    rounding = 4 * g.dim * epsilon(cov) * jnp.sum(jnp.square(matrix) * g._variance()[None], axis=1)
-    return settle(cov, rounding)
+    return settle(cov, 4 * g.dim * epsilon(cov) * dot(jnp.square(matrix), g._variance()))

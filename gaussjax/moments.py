@@ -30,7 +30,12 @@ def expected_quadratic(g: AnyGaussian, a: ArrayLike) -> Array:
 
 
 def _expected_quadratic(g: AnyGaussian, a: Array) -> Array:
-    return jnp.sum(a * _second_moment(g))
+    return _against_second_moment(g, symmetric(a))
+
+
+def _against_second_moment(g: AnyGaussian, symmetric_matrix: Array) -> Array:
+    moment = g.mean[:, None] * g.mean[None] + g._untidy_covariance()
+    return nan_unless(g._has_valid_spread(), jnp.sum(symmetric_matrix * moment))
 
 
 def expected_quartic(g: AnyGaussian, a: ArrayLike, b: ArrayLike) -> Array:
@@ -44,7 +49,7 @@ def _expected_quartic(g: AnyGaussian, a: Array, b: Array) -> Array:
     a, b = symmetric(a), symmetric(b)
     cov_a, cov_b = g._times(a), g._times(b)
     covariance = 2 * jnp.sum(cov_a * cov_b.T) + 4 * jnp.sum(dot(a, g.mean) * dot(cov_b, g.mean))
-    return _expected_quadratic(g, a) * _expected_quadratic(g, b) + covariance
+    return _against_second_moment(g, a) * _against_second_moment(g, b) + covariance
 
 
 def expected_gram(g: AnyGaussian, weights: ArrayLike | None = None) -> Array:

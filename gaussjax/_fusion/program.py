@@ -109,6 +109,11 @@ class Program:
         return [step for step in self.steps if step.primitive.name in names]
 
     @property
+    def factorisations(self) -> list[Any]:
+        """The matrix steps other than products."""
+        return [step for step in self.matrix_steps if step.primitive.name != "dot_general"]
+
+    @property
     def largest_matrix(self) -> int:
         return longest_axis(v.aval for step in self.matrix_steps for v in step.invars)
 

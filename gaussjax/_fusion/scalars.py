@@ -87,15 +87,12 @@ class ScalarProgram:
     def __init__(self, program: Program) -> None:
         self.nodes: list[Load | Constant | Operation] = []
         self._numbers: dict[Any, int] = {}
+        self._doubles: dict[int, int] = {}  # x + x to x, so that ½(x + x) costs nothing
         arguments = [self._loads(i, shape_of(atom)) for i, atom in enumerate(program.inputs)]
         self.outputs = program.run(arguments, self._rule, self._constants)
 
     def evaluate(self, load: Callable[[int, tuple[int, ...]], Array]) -> list[list[Any]]:
         """Each output's entries in row-major order, given a way to load an argument's entry."""
-        live = {int(number) for output in self.outputs for number in output.flat}
-        for number in reversed(range(len(self.nodes))):
-            if number in live and isinstance(node := self.nodes[number], Operation):
-                live.update(node.operands)
         values: dict[int, Any] = {}
 
         def read(number: int) -> Any:
@@ -104,10 +101,21 @@ class ScalarProgram:
                 values[number] = load(*node) if isinstance(node, Load) else node[0]
             return values[number]
 
-        for number in sorted(live):
+        for number in self._needed():
             if isinstance(node := self.nodes[number], Operation):
                 values[number] = _apply(node.step, [read(operand) for operand in node.operands])
         return [[read(number) for number in output.flat] for output in self.outputs]
+
+    def loads(self) -> list[Load]:
+        """The entries of arguments that the outputs depend on."""
+        return [node for i in self._needed() if isinstance(node := self.nodes[i], Load)]
+
+    def _needed(self) -> list[int]:
+        needed = {int(number) for output in self.outputs for number in output.flat}
+        for number in reversed(range(len(self.nodes))):
+            if number in needed and isinstance(node := self.nodes[number], Operation):
+                needed.update(node.operands)
+        return sorted(needed)
 
     def _node(self, key: Any, node: Load | Constant | Operation) -> int:
         if key not in self._numbers:
@@ -158,9 +166,18 @@ class ScalarProgram:
             return operands[1]
         if skip_zeros and ((name == "mul" and 0 in known) or (name == "div" and known[0] == 0)):
             return self._constant(dtype.type(0))
+        if name == "mul":
+            for factor, other in zip(known, reversed(operands), strict=True):
+                if factor == 1:
+                    return other
+                if factor == 0.5 and other in self._doubles:
+                    return self._doubles[other]
         # One node serves both orders, so symmetric matrices cost a triangle.
         order = sorted(operands) if name in ("add", "add_any", "mul") else operands
-        return self._node((name, dtype, *order), Operation(step, operands))
+        number = self._node((name, dtype, *order), Operation(step, operands))
+        if name in ("add", "add_any") and operands[0] == operands[1]:
+            self._doubles[number] = operands[0]
+        return number
 
 
 # Respelled for Mosaic, which has no rule for these as they stand.

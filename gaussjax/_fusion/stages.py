@@ -15,6 +15,7 @@ from gaussjax._fusion.choice import Target
 from gaussjax._fusion.program import Program, Shape, Step, shape_of, size_of, variables
 
 _SMALLEST_SHARED_FOR_BLAS = 24
+_SMALLEST_FOR_BATCHED_PRODUCTS = 14
 
 
 def run(
@@ -89,7 +90,8 @@ def _run_stage(
     full = np.broadcast_shapes(*shapes)
     batch = math.prod(full)
     backend = _backend(program, shapes, target)
-    if backend == "library":
+    is_flat = all(math.prod(shape) in (1, batch) for shape in shapes)
+    if backend == "library" and not (is_flat and library.suits_chunks(program, batch, target)):
         return library.run(program, arguments, shapes, target, relaunch)
 
     def flat(argument: Array, shape: Shape, event: Shape) -> Array:
@@ -102,6 +104,8 @@ def _run_stage(
         from gaussjax._fusion import pallas  # noqa: PLC0415 - slow to import, and seldom needed
 
         results = pallas.run(program, rows, batch, target.platform)
+    elif backend == "library":
+        results = library.run_in_chunks(program, rows, batch, target, relaunch)
     else:
         results = {"tiled": tiled.run, "portable": portable.run}[backend](program, rows, batch)
     return [x.reshape(full + x.shape[1:]) for x in results]
@@ -118,6 +122,7 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
         not (program.matrix_steps or shrinks)
         or _factorises_a_stack(program)
         or _suits_one_large_product(program, shapes)
+        or _suits_batched_products(program, target)
         or 0 in (batch, *sizes)
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
     ):
@@ -131,10 +136,14 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
 
 def _factorises_a_stack(program: Program) -> bool:
     """As a whole batch taken for one example does; unrolled arithmetic takes single matrices."""
-    factorisations = (
-        step for step in program.matrix_steps if step.primitive is not lax.dot_general_p
-    )
-    return any(len(shape_of(step.invars[0])) > 2 for step in factorisations)
+    return any(len(shape_of(step.invars[0])) > 2 for step in program.factorisations)
+
+
+def _suits_batched_products(program: Program, target: Target) -> bool:
+    """With nothing to factorise, XLA's threaded products soon beat a transpose and one core."""
+    is_default_cpu = target == Target("cpu", None)
+    is_large = program.largest_argument >= _SMALLEST_FOR_BATCHED_PRODUCTS
+    return is_default_cpu and is_large and not program.factorisations
 
 
 def _suits_one_large_product(program: Program, shapes: list[Shape]) -> bool:

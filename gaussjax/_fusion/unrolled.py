@@ -14,6 +14,7 @@ from jax import Array, lax
 from gaussjax._fusion.program import Step, shape_of
 
 _PANEL = 8
+_MOST_PANELS = 4  # each is a loop to compile
 
 
 class Style(NamedTuple):
@@ -25,7 +26,8 @@ class Style(NamedTuple):
 
 def _panels(pivots: int, style: Style) -> list[slice]:
     """Rows are finished a panel at a time, by a loop if the panel has several."""
-    count = pivots if pivots <= style.most_unrolled else math.ceil(pivots / _PANEL)
+    looped = min(math.ceil(pivots / _PANEL), _MOST_PANELS)
+    count = pivots if pivots <= style.most_unrolled else looped
     cuts = [pivots * i // count for i in range(count + 1)]
     return list(map(slice, cuts, cuts[1:]))
 
@@ -66,18 +68,18 @@ def _finish(remainder: Array, upper: Array | None, style: Style) -> Array:
     """Solve Uᵀ X = `remainder`; without `upper`, X itself is U, which is a factorisation."""
 
     def divided(row: Array, j: int | Array) -> Array:
-        return style.keep(row / (jnp.sqrt(row[j]) if upper is None else upper[j, j]))
+        pivot = jnp.sqrt(_at(row, j)) if upper is None else _at(_at(upper, j), j)
+        return style.keep(row / pivot)
 
     if len(remainder) == 1:
         return divided(remainder[0], 0)[None]
 
     def solve_row(j: Array, x: Array) -> Array:
         # Rows from j on are still zero, so the whole panel can be subtracted.
-        weights = lax.dynamic_slice_in_dim(
-            x if upper is None else upper, j, 1, 1, allow_negative_indices=False
-        )[:-1]
-        row = _less_products(remainder[j][None], [(weights, x[:-1])])[0]
-        return x.at[j].set(divided(style.keep(row) if upper is None else row, j))
+        weights = _at(x if upper is None else upper, j, axis=1)[:-1, None]
+        row = _less_products(_at(remainder, j)[None], [(weights, x[:-1])])[0]
+        row = divided(style.keep(row) if upper is None else row, j)
+        return lax.dynamic_update_index_in_dim(x, row, j, 0, allow_negative_indices=False)
 
     remainder = style.keep(remainder)
     if upper is not None:  # NaN below the diagonal would survive those zeros
@@ -91,9 +93,11 @@ def _qr(step: Step, style: Style, a: Array) -> list[Array]:
     lost = keep(4 * len(a) * jnp.finfo(a.dtype).eps ** 2 * _fold(lax.add, a * a))
 
     def project_out(a: Array, j: Any, first: int = 0) -> Any:
-        overlaps = keep(functools.reduce(lax.add, _products(a[:, j][:, None], a))[0])
-        inverse_norm = keep(jnp.where(overlaps[j] <= lost[first + j], 0, 1 / jnp.sqrt(overlaps[j])))
-        direction, row = keep(a[:, j] * inverse_norm), overlaps * inverse_norm
+        column = _at(a, j, axis=1)
+        overlaps = keep(functools.reduce(lax.add, _products(column[:, None], a))[0])
+        square = _at(overlaps, j)
+        inverse_norm = keep(jnp.where(square <= _at(lost, first + j), 0, 1 / jnp.sqrt(square)))
+        direction, row = keep(column * inverse_norm), overlaps * inverse_norm
         return keep(a - direction[:, None] * row[None]), (direction, row)
 
     if count > style.most_unrolled:
@@ -108,27 +112,40 @@ def _qr(step: Step, style: Style, a: Array) -> list[Array]:
     return [keep(jnp.stack(directions)).swapaxes(0, 1), keep(jnp.stack(rows))]
 
 
-def _dot_general(step: Step, style: Style, *factors: Array) -> list[Array]:
-    summed_axes, shared_axes = step.params["dimension_numbers"]
-    arranged = []
-    for factor, atom, summed, shared in zip(
-        factors, step.invars, summed_axes, shared_axes, strict=True
-    ):
-        shape = shape_of(atom)
-        lanes = factor.shape[len(shape) :]
-        lengths = [math.prod(shape[axis] for axis in axes) for axes in (summed, shared)]
-        moved = jnp.moveaxis(factor, (*summed, *shared), range(len(summed) + len(shared)))
-        arranged.append(moved.reshape(*lengths, -1, *lanes))
-    left, right = arranged
-    pairs = zip(_rows(left), _rows(right), strict=True)
-    total = functools.reduce(lax.add, (x[:, :, None] * y[:, None] for x, y in pairs))
-    return [total.reshape((*shape_of(step.outvars[0]), *lanes))]
+def _dot_general(step: Step, style: Style, left: Array, right: Array) -> list[Array]:
+    """A sum of outer products. It moves no summed axis, as XLA would copy the factor to do so."""
+    summed, shared = step.params["dimension_numbers"]
+    event = shape_of(step.outvars[0])
+    shape = (*event, *left.shape[len(shape_of(step.invars[0])) :])
+    first_own, first_right = len(shared[0]), len(shape_of(step.invars[0])) - len(summed[0])
+
+    def slices(x: Array, side: int, own: range) -> list[Array]:
+        parts, axes = [x], list(range(x.ndim))
+        for axis in summed[side]:
+            parts = [row for part in parts for row in _rows(part, axes.index(axis))]
+            axes.remove(axis)
+        sources = list(map(axes.index, shared[side]))
+        placed = (*range(first_own), *own, *range(len(event), len(shape)))
+        if sources:
+            parts = [jnp.moveaxis(part, sources, range(first_own)) for part in parts]
+        return [lax.broadcast_in_dim(part, shape, placed) for part in parts]
+
+    columns = slices(left, 0, range(first_own, first_right))
+    rows = slices(right, 1, range(first_right, len(event)))
+    return [functools.reduce(lax.add, map(lax.mul, columns, rows))]
 
 
 def _reduction(combine: Callable[..., Array], step: Step, style: Style, x: Array) -> list[Array]:
     for done, axis in enumerate(sorted(step.params["axes"])):
         x = style.keep(_fold(combine, x, axis - done))
     return [x]
+
+
+def _at(x: Array, j: int | Array, axis: int = 0) -> Array:
+    """Unlike `x[j]`, this compiles to no checks of a loop's counter."""
+    if isinstance(j, int):
+        return lax.index_in_dim(x, j, axis, keepdims=False)
+    return lax.dynamic_index_in_dim(x, j, axis, keepdims=False, allow_negative_indices=False)
 
 
 def _upper_triangle(a: Array) -> Array:
@@ -151,7 +168,7 @@ def _products(left: Array, right: Array) -> list[Array]:
 
 
 def _rows(x: Array, axis: int = 0) -> list[Array]:
-    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+    return list(lax.unstack(x, axis))
 
 
 def _less_products(x: Array, pairs: Sequence[tuple[Array, Array]]) -> Array:

@@ -111,6 +111,14 @@ class AnyGaussian(Batched, ABC):
         """Σ columns."""
         return dot(self._covariance(), columns)
 
+    def _sandwich(self, matrix: Array) -> Array:
+        """Some matrix whose symmetric part is `matrix` Σ `matrix`ᵀ."""
+        return dot(matrix, self._times(matrix.T))
+
+    def _untidy_covariance(self) -> Array:
+        """Some matrix whose symmetric part is Σ."""
+        return self._covariance()
+
     def _factor_and_diagonal(self) -> tuple[Array, Array | None]:
         """F and D with Σ = F Fᵀ + diag(D), for positive definite Σ, in the least room."""
         return self._root(), None

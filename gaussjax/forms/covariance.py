@@ -22,11 +22,13 @@ from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
     are_variances,
     diagonal,
+    dot,
     epsilon,
     is_roughly_symmetric,
     mask_square,
     restrict,
     symmetric,
+    with_symmetric_tangent,
 )
 from gaussjax.linalg._batched import settled_schur
 from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
@@ -98,6 +100,12 @@ class Gaussian(AnyGaussian):
     def _lower(self) -> Array:
         return _semidefinite.lower_root(self._covariance())
 
+    def _sandwich(self, matrix: Array) -> Array:
+        return dot(dot(matrix, with_symmetric_tangent(self.cov)), matrix.T)
+
+    def _untidy_covariance(self) -> Array:
+        return self.cov
+
     def _factor_and_diagonal(self) -> tuple[Array, None]:
         return _definite.cholesky(self._covariance()), None
 
@@ -150,7 +158,7 @@ def _weighted_moments(origin: Array, x: Array, weights: Array | None) -> tuple[A
     centred = x - rough_mean
     error = average(centred)
     cov = sum_of_outer_products(weights, centred[..., None]) / total - error.mT * error
-    is_constant = jnp.diagonal(cov, axis1=-2, axis2=-1)[..., None, :] < 16 * epsilon(x) * error**2
+    is_constant = diagonal(cov)[..., None, :] < 16 * epsilon(x) * error**2
     cov = jnp.where(is_constant | is_constant.mT, 0, symmetric(cov))
     origin = jax.lax.expand_dims(origin, range(x.ndim - origin.ndim))
     return (origin + (rough_mean + error))[..., 0, :], cov

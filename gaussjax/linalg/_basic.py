@@ -20,6 +20,15 @@ def symmetric(a: Array) -> Array:
     return 0.5 * (a + a.mT)
 
 
+@jax.custom_jvp
+def with_symmetric_tangent(a: Array) -> Array:
+    """For a formula that drops the skew part of `a` anyway: exactly symmetric gradients."""
+    return a
+
+
+with_symmetric_tangent.defjvp(lambda a, d_a: (with_symmetric_tangent(*a), symmetric(*d_a)))
+
+
 def gram(rows: Array) -> Array:
     """rows rowsᵀ, exactly symmetric."""
     return symmetric(dot(rows, rows.T))
@@ -27,7 +36,8 @@ def gram(rows: Array) -> Array:
 
 def diagonal(a: Array) -> Array:
     """As a strided slice, which unlike a gather suits every back end."""
-    return lax.slice(a.reshape(-1), (0,), (a.size,), (len(a) + 1,))
+    dim = a.shape[-1]
+    return lax.slice_in_dim(a.reshape(*a.shape[:-2], dim * dim), 0, None, dim + 1, axis=-1)
 
 
 def diagonal_matrix(entries: Array) -> Array:

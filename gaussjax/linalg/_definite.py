@@ -15,6 +15,8 @@ from gaussjax.linalg._triangular import log_abs_det, solve_lower
 
 Arrays = tuple[Array, ...]
 
+_SMALLEST_IN_HALVES = 8
+
 
 def _factor(a: Array) -> Array:
     """The Cholesky factor, with anything above its diagonal."""
@@ -62,8 +64,20 @@ def _solve_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def inverse(a: Array) -> Array:
-    root = _whiten(a, identity_like(a))
-    return nan_unless(is_definite(a), symmetric(inner(root, root)))
+    return nan_unless(is_definite(a), _inverse_from_factor(_factor(a)))
+
+
+def _inverse_from_factor(lower: Array) -> Array:
+    """L⁻ᵀL⁻¹; in halves, it passes over the quarter of L⁻¹ that is zero."""
+    identity, half = identity_like(lower), len(lower) // 2
+    if len(lower) < _SMALLEST_IN_HALVES:
+        root = solve_lower(lower, identity)
+        return symmetric(inner(root, root))
+    left = solve_lower(lower, identity[:, :half])
+    right = solve_lower(lower[half:, half:], identity[half:, half:])
+    side = inner(right, left[half:])
+    top, bottom = symmetric(inner(left, left)), symmetric(inner(right, right))
+    return jnp.block([[top, side.T], [side, bottom]])
 
 
 @inverse.defjvp

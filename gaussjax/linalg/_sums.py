@@ -1,6 +1,7 @@
 """Weighted sums over the last batch axis, n. All arrays have the same number of batch axes."""
 
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,17 @@ from gaussjax.linalg._basic import HIGHEST
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
+_MOST_ADDED_ONE_BY_ONE = 8  # XLA's reduction is several times slower on so few terms
 
 
 def weighted_sum(weights: Array | None, terms: Array, event: str = "i") -> Array:
     """Σₙ weightₙ termₙ, where a term has one axis for each letter of `event`."""
+    axis = -1 - len(event)
     if weights is None:
-        return terms.sum(axis=-1 - len(event))
-    weights = _merged_if_shared(weights, terms.shape[-1 - len(event)])
+        if terms.shape[axis] > _MOST_ADDED_ONE_BY_ONE or _is_sharded(terms):
+            return terms.sum(axis)
+        return reduce(jnp.add, jnp.unstack(terms, axis=axis))
+    weights = _merged_if_shared(weights, terms.shape[axis])
     return _contract(f"...n,...n{event}->...{event}", weights, terms, weights.ndim)
 
 
