@@ -9,7 +9,7 @@ from gaussjax._operands import operand
 from gaussjax._operation import nan_unless, run
 from gaussjax.forms import AnyGaussian, DiagonalGaussian, LowRankGaussian
 from gaussjax.forms.base import require_gaussian
-from gaussjax.linalg._basic import dot, symmetric
+from gaussjax.linalg._basic import diagonal_matrix, dot, symmetric
 from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
 
 
@@ -79,7 +79,5 @@ def _expected_gram(g: AnyGaussian, weights: Array | None) -> Array:
         total += sum_of_outer_products(weights, g.factor)
     if isinstance(g, LowRankGaussian | DiagonalGaussian):
         diag = weighted_sum(weights, (g.diag if isinstance(g, LowRankGaussian) else g.variance))
-        return symmetric(
-            total + jnp.where(jnp.eye(g.dim, dtype=bool)[(None,) * (rank - 1)], diag[..., None], 0)
-        )
+        return symmetric(total + diagonal_matrix(diag))
     return symmetric(total + weighted_sum(weights, g.cov, "ij"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,6 +18,7 @@ class Blocked:
     def __init__(self, launch: Callable[..., Any], block: int) -> None:
         self._launch, self._block = launch, block
 
+    @jax.default_matmul_precision("highest")
     def run(self, step: Step, a: Array, b: Array | None = None) -> Array:
         if b is None:
             return self._cholesky(a)
@@ -34,21 +36,21 @@ class Blocked:
         k = self._cut(a.shape[-1])
         top = self._cholesky(a[..., :k, :k])
         side = self._solve(top, a[..., :k, k:], transposed=False).mT
-        bottom = self._cholesky(a[..., k:, k:] - _matmul(side, side.mT))
+        bottom = self._cholesky(a[..., k:, k:] - side @ side.mT)
         return jnp.block([[top, jnp.zeros_like(side.mT)], [side, bottom]])
 
     def _solve(self, lower: Array, b: Array, transposed: bool) -> Array:
         if lower.shape[-1] <= self._block:
             inverse = self._launch(_invert_block, lower)
-            return _matmul(inverse.mT if transposed else inverse, b)
+            return (inverse.mT if transposed else inverse) @ b
         k = self._cut(lower.shape[-1])
         top, side, bottom = lower[..., :k, :k], lower[..., k:, :k], lower[..., k:, k:]
         if transposed:
             second = self._solve(bottom, b[..., k:, :], transposed)
-            first = self._solve(top, b[..., :k, :] - _matmul(side.mT, second), transposed)
+            first = self._solve(top, b[..., :k, :] - side.mT @ second, transposed)
         else:
             first = self._solve(top, b[..., :k, :], transposed)
-            second = self._solve(bottom, b[..., k:, :] - _matmul(side, first), transposed)
+            second = self._solve(bottom, b[..., k:, :] - side @ first, transposed)
         return jnp.concatenate([first, second], axis=-2)
 
 
@@ -59,7 +61,3 @@ def _factor_block(a: Array) -> Array:
 def _invert_block(lower: Array) -> Array:
     identity = jnp.eye(len(lower), dtype=lower.dtype)
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

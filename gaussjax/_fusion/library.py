@@ -95,7 +95,8 @@ def run(
 
 def suits_chunks(program: Program, batch: int, target: Target) -> bool:
     """Whether a CPU would spend longer on fresh memory for temporaries than on copying chunks."""
-    return target.platform == "cpu" and batch >= 8 * _chunk_length(program)
+    is_full = all(map(size_of, (*program.inputs, *program.outputs)))
+    return target.platform == "cpu" and is_full and batch >= 8 * _chunk_length(program)
 
 
 def run_in_chunks(

@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from gaussjax._fusion import choice, library, sharding, stages
+from gaussjax._fusion import choice, dispatch, library, sharding, stages
 from gaussjax._fusion.kernel import Kernel, pick
 from gaussjax._fusion.program import Shape
 
@@ -131,7 +131,7 @@ def _pulls_back_per_example(
     """Whether one cotangent per example is right, and no larger than the batch already is."""
     full = np.broadcast_shapes(*shapes)
     sizes = [math.prod(aval.shape) for aval in kernel.traced.in_avals]
-    return stages.is_cheap_to_expand(sizes, shapes, linear) and all(
+    return dispatch.is_cheap_to_expand(sizes, shapes, linear) and all(
         np.broadcast_shapes(*pick(shapes, kernel.sources[i])) == full for i in outputs
     )
 

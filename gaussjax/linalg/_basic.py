@@ -1,19 +1,25 @@
-"""Small helpers on one example's vectors and matrices."""
+"""Small helpers on one example; the products, `symmetric` and the diagonals take batches too."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-HIGHEST = lax.Precision.HIGHEST  # the default is TF32 on recent GPUs and bfloat16 on TPUs
+_HIGHEST = lax.Precision.HIGHEST  # the default is TF32 on recent GPUs and bfloat16 on TPUs
 
 
 def dot(a: Array, b: Array) -> Array:
-    return jnp.dot(a, b, precision=HIGHEST)
+    return jnp.matmul(a, b, precision=_HIGHEST)
+
+
+def einsum(subscripts: str, *operands: Array, **options: Any) -> Array:
+    return jnp.einsum(subscripts, *operands, precision=_HIGHEST, **options)
 
 
 def inner(a: Array, b: Array) -> Array:
     """aᵀb."""
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=HIGHEST)
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=_HIGHEST)
 
 
 def symmetric(a: Array) -> Array:
@@ -41,7 +47,8 @@ def diagonal(a: Array) -> Array:
 
 
 def diagonal_matrix(entries: Array) -> Array:
-    return jnp.where(jnp.eye(len(entries), dtype=bool), entries[:, None], 0)
+    on_diagonal = lax.expand_dims(jnp.eye(entries.shape[-1], dtype=bool), range(entries.ndim - 1))
+    return jnp.where(on_diagonal, entries[..., None], 0)
 
 
 def identity_like(a: Array) -> Array:

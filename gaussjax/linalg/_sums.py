@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax.linalg._basic import HIGHEST
+from gaussjax.linalg._basic import dot, einsum
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
@@ -38,7 +38,7 @@ def sum_of_outer_products(weights: Array | None, columns: Array) -> Array:
     def chunk(start: Array | int, length: int) -> Array:
         part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
         is_one_column = part.shape[-1] == 1
-        products = part * part.mT if is_one_column else jnp.matmul(part, part.mT, precision=HIGHEST)
+        products = part * part.mT if is_one_column else dot(part, part.mT)
         return weighted_sum(lax.dynamic_slice_in_dim(weights, start, length, -1), products, "ij")
 
     length = max(_CHUNK_ENTRIES // max(dim, 1) ** 2, 1)
@@ -68,4 +68,4 @@ def _contract(formula: str, a: Array, b: Array, batch_axes: int) -> Array:
     if _is_sharded(a, b):
         first, second = (x.sum(range(batch_axes - 1, x.ndim)) for x in (a, b))
         sharding = jax.typeof(first * second).sharding
-    return jnp.einsum(formula, a, b, precision=HIGHEST, out_sharding=sharding)
+    return einsum(formula, a, b, out_sharding=sharding)

@@ -13,33 +13,17 @@ from gaussjax import backends
 from gaussjax._operands import Matrix, Vector
 from gaussjax._operation import run
 from gaussjax.linalg import _definite
+from gaussjax.linalg._basic import dot
 
 # Compiling a fused kernel takes longer than a whole fit spends on fewer matrices than this.
 _FUSED_FROM = 1024
 
 
-def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
-
-
-def einsum(subscripts: str, *operands: Array) -> Array:
-    return jnp.einsum(subscripts, *operands, precision="highest")
-
-
 def times(matrices: Array, vectors: Array) -> Array:
     """Each symmetric matrix times its vector; a batch of one matrix serves them all."""
     if len(matrices) == 1:
-        return matmul(vectors, matrices[0])
+        return dot(vectors, matrices[0])
     return jnp.sum(matrices * vectors[:, None], axis=-1)
-
-
-def diagonals(matrices: Array) -> Array:
-    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
-
-
-def diagonal_matrices(entries: Array) -> Array:
-    """(n, q) to (n, q, q)."""
-    return jnp.where(np.eye(entries.shape[-1], dtype=bool)[None], entries[..., None], 0)
 
 
 def pack(matrices: Array) -> Array:

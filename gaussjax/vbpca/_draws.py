@@ -7,7 +7,8 @@ from jax import Array
 from gaussjax.density import sample
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import backend_for, matmul
+from gaussjax.linalg._basic import dot
+from gaussjax.vbpca._algebra import backend_for
 from gaussjax.vbpca._latents import latents_of
 from gaussjax.vbpca._posterior import Posterior, standardised
 from gaussjax.vbpca._rows import Rows
@@ -36,10 +37,10 @@ def completed_table(
     w, (n, d) = parameters.w, values.shape
     draws = jax.random.normal(key, (n, w.dim + d), w.dtype)
     noise = draws[:, w.dim :] / jnp.sqrt(parameters.noise_precision)[None]
-    simulated = matmul(draws[:, : w.dim], w.mean.T) + noise
+    simulated = dot(draws[:, : w.dim], w.mean.T) + noise
     misses = Rows(values - simulated * prior.scale.reshape(1, -1), observed)
     correction = misses.map(latents_of, parameters, prior, row_size=w.dim**2).mean
-    standard = simulated + matmul(correction, w.mean.T) + parameters.mu.mean[None]
+    standard = simulated + dot(correction, w.mean.T) + parameters.mu.mean[None]
     return filled(Rows(values, observed), standard, parameters, prior)
 
 

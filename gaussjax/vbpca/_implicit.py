@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import diagonals, matmul
+from gaussjax.linalg._basic import diagonal, dot
 from gaussjax.vbpca._ascent import sweep
 from gaussjax.vbpca._bound import standard_bound
 from gaussjax.vbpca._posterior import Posterior
@@ -56,7 +56,7 @@ def _units(posterior: Posterior) -> Posterior:
     """A natural size for a change in each number; zero for those that are held fixed."""
     w, mu, alpha, tau, counts = posterior
     is_live, noise = posterior.is_live, tau.mean**-0.5 * posterior.has_data
-    deviations = jnp.sqrt(diagonals(w.cov))
+    deviations = jnp.sqrt(diagonal(w.cov))
     return Posterior(
         Gaussian(noise[:, None] * is_live[None], deviations[:, None] * deviations[:, :, None]),
         DiagonalGaussian(noise, mu.variance),
@@ -79,14 +79,14 @@ def _solve(apply: Callable[[Array], Array], target: Array) -> Array:
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         step, x, residual, directions, images = state
         direction, image = residual, apply(residual)
-        overlaps = matmul(images, image)
+        overlaps = dot(images, image)
         direction, image = (
-            direction - matmul(overlaps, directions),
-            image - matmul(overlaps, images),
+            direction - dot(overlaps, directions),
+            image - dot(overlaps, images),
         )
         length = jnp.linalg.norm(image)
         direction, image = direction / length, image / length
-        reach, slot = matmul(image, residual), step % _REMEMBERED_DIRECTIONS
+        reach, slot = dot(image, residual), step % _REMEMBERED_DIRECTIONS
         memory = directions.at[slot].set(direction), images.at[slot].set(image)
         return step + 1, x + reach * direction, residual - reach * image, *memory
 

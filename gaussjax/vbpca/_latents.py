@@ -7,14 +7,8 @@ from jax import Array, lax
 
 from gaussjax import backends
 from gaussjax._fusion.branches import any_example_p
-from gaussjax.vbpca._algebra import (
-    complete_square,
-    diagonals,
-    matmul,
-    pack,
-    packed_outer,
-    unpack,
-)
+from gaussjax.linalg._basic import diagonal, dot
+from gaussjax.vbpca._algebra import complete_square, pack, packed_outer, unpack
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._rows import Rows
 from gaussjax.vbpca.model import Prior
@@ -54,9 +48,9 @@ def infer(posterior: Posterior, centred: Array, observed: Array | None) -> Laten
 
     def solve(weights: Array) -> tuple[Latents, Array]:
         by_feature = jnp.broadcast_to(weights, (len(weights), len(tau)))
-        precision = identity + unpack(matmul(by_feature, moments))
-        mean, cov, logdet = complete_square(precision, matmul(weights * centred, tau * w.mean))
-        cancellation = jnp.max(diagonals(precision) * diagonals(cov), axis=1)
+        precision = identity + unpack(dot(by_feature, moments))
+        mean, cov, logdet = complete_square(precision, dot(weights * centred, tau * w.mean))
+        cancellation = jnp.max(diagonal(precision) * diagonal(cov), axis=1)
         return Latents(mean, cov, logdet, weights), cancellation
 
     if observed is None and posterior.tau.batch_shape == ():

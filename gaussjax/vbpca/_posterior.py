@@ -7,8 +7,8 @@ from jax import Array
 
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
+from gaussjax.linalg._basic import diagonal, diagonal_matrix
 from gaussjax.moments import expected_gram
-from gaussjax.vbpca._algebra import diagonal_matrices, diagonals
 from gaussjax.vbpca.model import Model, Prior, relative_scale, relevance, typical_scale
 
 
@@ -65,7 +65,7 @@ def in_data_units(posterior: Posterior, prior: Prior) -> Model:
     # In very small units a dead component's variance would underflow to zero.
     tiny = jnp.finfo(w.dtype).tiny
     cov = w.cov * scale[:, None, None] ** 2
-    cov += diagonal_matrices(jnp.where(diagonals(cov) < tiny, tiny, w.dtype.type(0)))
+    cov += diagonal_matrix(jnp.where(diagonal(cov) < tiny, tiny, w.dtype.type(0)))
     return Model(
         Gaussian(w.mean * scale[:, None], cov),
         DiagonalGaussian(prior.center + mu.mean * scale, jnp.maximum(mu.variance * scale**2, tiny)),

@@ -5,7 +5,8 @@ from jax import Array, lax
 
 from gaussjax.forms import Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import diagonal_matrices, matmul, select
+from gaussjax.linalg._basic import diagonal_matrix, dot
+from gaussjax.vbpca._algebra import select
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca.model import Prior, relevance
@@ -20,7 +21,7 @@ _FIXED_POINT_STEPS = 40
 def signal_to_noise(posterior: Posterior) -> Array:
     """The precision that a typical row's cells give each latent; infinite once it is retired."""
     w = posterior.w.mean
-    return jnp.where(jnp.any(w != 0, axis=0), matmul(_typical_precision(posterior), w**2), jnp.inf)
+    return jnp.where(jnp.any(w != 0, axis=0), dot(_typical_precision(posterior), w**2), jnp.inf)
 
 
 def _typical_precision(posterior: Posterior) -> Array:
@@ -42,7 +43,7 @@ def is_baseless(posterior: Posterior, stats: Statistics) -> Array:
     w, ratio = posterior.w.mean, jnp.minimum(signal_to_noise(posterior), _CREEPING_BELOW)[None]
     slope = stats.pull(w) / jnp.maximum(stats.counts, 1)[:, None]
     excess = (1 + ratio) ** 2 * slope + ratio * w
-    size = jnp.sqrt(matmul(_typical_precision(posterior), excess**2) / ratio[0])
+    size = jnp.sqrt(dot(_typical_precision(posterior), excess**2) / ratio[0])
     return (ratio[0] < _CREEPING_BELOW) & (size < _VIABLE * posterior.chance)
 
 
@@ -71,7 +72,7 @@ def retired(posterior: Posterior, which: Array, prior: Prior) -> Posterior:
     alpha = _settled_precision(evidence, prior)
     variance = 1 / (alpha + evidence[: len(w.cov), None])
     cov = jnp.where(
-        (is_kept[:, None] & is_kept[None])[None], w.cov, diagonal_matrices(which[None] * variance)
+        (is_kept[:, None] & is_kept[None])[None], w.cov, diagonal_matrix(which[None] * variance)
     )
     concentration, tau = posterior.alpha.concentration, posterior.tau
     unexplained = posterior.counts * jnp.sum(jnp.where(which[None], w.mean**2, 0), axis=1)

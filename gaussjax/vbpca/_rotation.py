@@ -8,7 +8,8 @@ from jax import Array
 
 from gaussjax import linalg
 from gaussjax.forms import DiagonalGaussian, Gaussian
-from gaussjax.vbpca._algebra import backend_for, einsum, matmul, times
+from gaussjax.linalg._basic import dot, einsum, symmetric
+from gaussjax.vbpca._algebra import backend_for, times
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca._updates import relevance_precision
@@ -23,9 +24,7 @@ def realigned(
     A `step_size` below one trusts `stats` only that far, and otherwise takes X to be white.
     """
     shift = step_size * _best_shift(posterior, stats, prior)
-    mu = DiagonalGaussian(
-        posterior.mu.mean + matmul(posterior.w.mean, shift), posterior.mu.variance
-    )
+    mu = DiagonalGaussian(posterior.mu.mean + dot(posterior.w.mean, shift), posterior.mu.variance)
     n, identity = stats.overall.n[0], jnp.eye(len(shift), dtype=shift.dtype)
     cross = jnp.outer(shift, stats.overall.m[0] / n - shift / 2)
     second_moment = stats.overall.gram[0] / n - cross - cross.T
@@ -33,7 +32,7 @@ def realigned(
 
     turn, squares = _best_turn(posterior, second_moment, n, prior)
     cov = einsum("ki,dkl,lj->dij", turn, posterior.w.cov, turn)
-    w = Gaussian(matmul(posterior.w.mean, turn), (cov + cov.mT) / 2)
+    w = Gaussian(dot(posterior.w.mean, turn), symmetric(cov))
     # A dead component keeps the α that it has, which a partial step has not brought to its optimum.
     alpha = relevance_precision(squares, posterior.has_data.sum(), prior)
     rate = jnp.where(posterior.is_live, alpha.rate, posterior.alpha.rate)
@@ -45,11 +44,9 @@ def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
     w, beta = posterior.w, prior.mean_precision
     tau = posterior.noise_precision * posterior.has_data
     curvature = jnp.sum((tau * stats.by_feature.n)[:, None, None] * w.cov, axis=0)
-    curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * matmul(
-        w.mean.T, w.mean
-    )
+    curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * dot(w.mean.T, w.mean)
     slope = stats.overall.m[0] + times(w.cov, tau[:, None] * stats.by_feature.m).sum(axis=0)
-    slope -= beta * matmul(posterior.mu.mean, w.mean)
+    slope -= beta * dot(posterior.mu.mean, w.mean)
     with backend_for(1):
         return linalg.solve(curvature, slope[:, None])[:, 0]
 
@@ -64,9 +61,9 @@ def _best_turn(
     lower = jnp.linalg.cholesky(jnp.where(both_live, second_moment, identity))
     # Distinct stand-ins for the dead keep the derivative of `eigh` finite.
     stand_ins = -jnp.diag(gram).max() * jnp.diag(jnp.linspace(1, 2, len(gram), dtype=gram.dtype))
-    whitened = jnp.where(both_live, matmul(lower.T, matmul(gram, lower)), stand_ins)
+    whitened = jnp.where(both_live, dot(lower.T, dot(gram, lower)), stand_ins)
     directions = jnp.where(both_live, _nearest_eigenvectors(whitened), identity)
-    white_turn = matmul(lower, directions)
+    white_turn = dot(lower, directions)
 
     before, white = jnp.diag(gram), einsum("ki,kl,li->i", white_turn, gram, white_turn)
     stretch = jnp.where(is_live, _best_stretch(white, n, d, prior), 1)

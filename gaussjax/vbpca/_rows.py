@@ -11,6 +11,7 @@ from jax import Array, P, lax
 
 from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._algebra import backend_for
+from gaussjax.vbpca._running_sum import RunningSum
 
 # Entries in a chunk's largest array: a CPU wants them in its cache, an accelerator wants work.
 _CHUNK_ENTRIES = {"cpu": 2**19}
@@ -113,23 +114,6 @@ class Rows(NamedTuple):
         entries = _CHUNK_ENTRIES.get(jax.default_backend(), _ACCELERATOR_CHUNK_ENTRIES)
         count = max(math.ceil(n / max(entries // max(row_size, d), smallest)), 1)
         return count, math.ceil(n / count)
-
-
-class RunningSum(NamedTuple):
-    """Kahan's summation, so that float32 does not drift over thousands of chunks."""
-
-    total: Any
-    excess: Any
-
-    @classmethod
-    def zeros_like(cls, term: Any) -> "RunningSum":
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), term)
-        return cls(zeros, zeros)
-
-    def add(self, term: Any) -> "RunningSum":
-        term = jax.tree.map(jnp.subtract, term, self.excess)
-        total = jax.tree.map(jnp.add, self.total, term)
-        return RunningSum(total, jax.tree.map(lambda t, s, x: (t - s) - x, total, self.total, term))
 
 
 def _row_axes(values: Array) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import diagonal_matrices, matmul
+from gaussjax.linalg._basic import diagonal_matrix, dot
 from gaussjax.vbpca._posterior import Posterior, standardised
 from gaussjax.vbpca._rows import Rows, Table
 from gaussjax.vbpca._updates import relevance_precision
@@ -44,8 +44,8 @@ def _power_sums(rows: Rows, center: Array) -> tuple[Array, Array, Array]:
     if rows.observed is None:
         count = jnp.full_like(center, jnp.sum(ones**2))
     else:
-        count = matmul(ones, rows.observed.astype(ones.dtype))
-    return count, matmul(ones, values), jnp.sum(values**2, axis=0)
+        count = dot(ones, rows.observed.astype(ones.dtype))
+    return count, dot(ones, values), jnp.sum(values**2, axis=0)
 
 
 def shares_covariance(table: Table, prior: Prior) -> bool:
@@ -98,7 +98,7 @@ def resumed(table: Table, prior: Prior, start: Model) -> Posterior:
 
 def _scatter_times(rows: Rows, directions: Array, mean: Array, prior: Prior) -> Array:
     values, _ = rows.measured(mean, prior.scale)
-    return matmul(values.T, matmul(values, directions))
+    return dot(values.T, dot(values, directions))
 
 
 @jax.jit
@@ -134,7 +134,7 @@ def _from_components(
     squares = jnp.sum(loadings**2, axis=0) + has_data.sum() * noise / n
     concentration = prior.tau.concentration + (count if prior.scale.ndim else count.sum()) / 2
     return Posterior(
-        Gaussian(loadings, diagonal_matrices(spread)),
+        Gaussian(loadings, diagonal_matrix(spread)),
         DiagonalGaussian(
             has_data * (mean - prior.center) / prior.scale, jnp.full_like(mean, noise / n)
         ),

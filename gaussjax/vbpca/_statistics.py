@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax.vbpca._algebra import matmul, pack, packed_outer, times, unpack
+from gaussjax.linalg._basic import dot
+from gaussjax.vbpca._algebra import pack, packed_outer, times, unpack
 from gaussjax.vbpca._latents import centred_rows, infer
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._rows import Rows, Table
@@ -74,28 +75,28 @@ def statistics(table: Table, posterior: Posterior, prior: Prior) -> Statistics:
 def _chunk_statistics(rows: Rows, posterior: Posterior, prior: Prior) -> Statistics:
     centred, ones = centred_rows(rows, posterior, prior)
     m, cov, logdet_precision, weights = infer(posterior, centred, rows.observed)
-    r = centred - matmul(m, posterior.w.mean.T)
+    r = centred - dot(m, posterior.w.mean.T)
     weighted_r = weights * r
     if rows.is_complete:
         # One covariance and one row of weights stand for all the rows.
         n, means, outer = (
-            matmul(ones, ones)[None],
-            matmul(ones, m)[None],
-            pack(matmul(m.T, m)[None]),
+            dot(ones, ones)[None],
+            dot(ones, m)[None],
+            pack(dot(m.T, m)[None]),
         )
     else:
         n, means, outer = ones, m, packed_outer(m)
     terms = jnp.column_stack([n, means, outer, n[:, None] * pack(cov)])
-    overall = LatentSums(matmul(jnp.ones_like(n), terms)[None])
+    overall = LatentSums(dot(jnp.ones_like(n), terms)[None])
 
     discount = jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1)
-    cost = jnp.trace(overall.gram[0]) + matmul(n, logdet_precision - discount - m.shape[1])
+    cost = jnp.trace(overall.gram[0]) + dot(n, logdet_precision - discount - m.shape[1])
     return Statistics(
-        by_feature=LatentSums(matmul(weights.T, terms)),
+        by_feature=LatentSums(dot(weights.T, terms)),
         overall=overall,
-        counts=jnp.broadcast_to(matmul(n, jnp.ceil(weights)), centred.shape[1:]),
-        r=matmul(ones, weighted_r),
-        rm=matmul(weighted_r.T, m),
+        counts=jnp.broadcast_to(dot(n, jnp.ceil(weights)), centred.shape[1:]),
+        r=dot(ones, weighted_r),
+        rm=dot(weighted_r.T, m),
         rr=jnp.sum(weighted_r * r, axis=0),
         latent_cost=cost / 2,
     )

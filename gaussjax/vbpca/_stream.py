@@ -9,7 +9,8 @@ import numpy as np
 
 from gaussjax._arguments import ArrayLike, as_array
 from gaussjax.vbpca._inputs import as_rows
-from gaussjax.vbpca._rows import Rows, RunningSum
+from gaussjax.vbpca._rows import Rows
+from gaussjax.vbpca._running_sum import RunningSum
 from gaussjax.vbpca._summary import merged
 
 Batches = Callable[[], Iterable[tuple[ArrayLike, ArrayLike | None]]]

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from gaussjax.vbpca._algebra import matmul
-from gaussjax.vbpca._rows import Rows, RunningSum
+from gaussjax.linalg._basic import dot
+from gaussjax.vbpca._rows import Rows
+from gaussjax.vbpca._running_sum import RunningSum
 
 # A scatter matrix serves if each column keeps this many rounding errors of its own variance.
 _SMALLEST_PIVOT = 2000
@@ -46,7 +47,7 @@ def rough_center(rows: Rows) -> Array:
 
 def _count_and_sum(rows: Rows, center: Array) -> tuple[Array, Array]:
     values, ones = rows.measured(center)
-    return ones.sum(), matmul(ones, values)
+    return ones.sum(), dot(ones, values)
 
 
 def _root(rows: Rows, origin: Array) -> Array:
@@ -60,7 +61,7 @@ def _root(rows: Rows, origin: Array) -> Array:
 
     def add_scatter(index: Array, scatter: RunningSum) -> RunningSum:
         block = design(index)
-        return scatter.add(matmul(block.T, block))
+        return scatter.add(dot(block.T, block))
 
     def add_rows(index: Array, root: Array) -> Array:
         return jnp.linalg.qr(jnp.concatenate([root, design(index)]), mode="r")

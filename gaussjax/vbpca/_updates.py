@@ -9,12 +9,8 @@ from jax import Array
 from gaussjax import linalg
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import (
-    backend_for,
-    complete_square,
-    diagonal_matrices,
-    diagonals,
-)
+from gaussjax.linalg._basic import diagonal, diagonal_matrix
+from gaussjax.vbpca._algebra import backend_for, complete_square
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics, squared_error
 from gaussjax.vbpca.model import Prior
@@ -66,11 +62,11 @@ def _loadings(
 ) -> Gaussian:
     w, tau, alpha = old.w, old.noise_precision[:, None], old.alpha.mean[None]
     gradient = tau * (stats.pull(w.mean) - moved_mu[:, None] * stats.by_feature.m) - alpha * w.mean
-    precision = diagonal_matrices(alpha) + tau[..., None] * stats.by_feature.gram
+    precision = diagonal_matrix(alpha) + tau[..., None] * stats.by_feature.gram
     # A feature seen in a few almost noiseless rows has a matrix that is singular to rounding.
     # Damping by that rounding keeps it definite and, as we solve for a move, biases no mean.
     damping = (w.dim + 8) * jnp.finfo(w.dtype).eps
-    precision += diagonal_matrices(damping * diagonals(precision))
+    precision += diagonal_matrix(damping * diagonal(precision))
     with backend_for(len(precision)):
         if step_size is not None:
             precision = _blend(linalg.inverse(w.cov), precision, step_size)

@@ -8,7 +8,7 @@ from jax import Array
 from gaussjax._arguments import ArrayLike
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.vbpca._algebra import diagonals
+from gaussjax.linalg._basic import diagonal
 
 
 class Prior(NamedTuple):
@@ -84,7 +84,7 @@ class Fit(NamedTuple):
 
 def relevance(w: Gaussian, feature_weights: Array) -> Array:
     weights = feature_weights[..., None]
-    return jnp.sum(weights * w.mean**2, axis=-2) / jnp.sum(weights * diagonals(w.cov), axis=-2)
+    return jnp.sum(weights * w.mean**2, axis=-2) / jnp.sum(weights * diagonal(w.cov), axis=-2)
 
 
 def typical_scale(prior: Prior) -> Array:

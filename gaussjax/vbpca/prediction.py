@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from gaussjax._arguments import ArrayLike, as_mask, is_traced
 from gaussjax.forms import DiagonalGaussian, Gaussian, LowRankGaussian
-from gaussjax.vbpca._algebra import backend_for, diagonals, matmul, pack, packed_outer
+from gaussjax.linalg._basic import diagonal, dot
+from gaussjax.vbpca._algebra import backend_for, pack, packed_outer
 from gaussjax.vbpca._columns import column_names, warn_of_empty_columns
 from gaussjax.vbpca._draws import completed_table, drawn_parameters, filled
 from gaussjax.vbpca._inputs import require_count, require_model, rows_for
@@ -58,10 +59,10 @@ def _imputed_chunk(rows: Rows, posterior: Posterior, prior: Prior) -> DiagonalGa
     m, cov, _, _ = latents_of(rows, posterior, prior)
     # The trace of a product of symmetric matrices, from their triangles.
     twice_off_diagonal = pack(2 - jnp.eye(w.dim, dtype=w.dtype)[None])
-    spread = matmul(pack(cov), (twice_off_diagonal * (packed_outer(w.mean) + pack(w.cov))).T)
-    spread += matmul(packed_outer(m), (twice_off_diagonal * pack(w.cov)).T)
+    spread = dot(pack(cov), (twice_off_diagonal * (packed_outer(w.mean) + pack(w.cov))).T)
+    spread += dot(packed_outer(m), (twice_off_diagonal * pack(w.cov)).T)
     variance = jnp.maximum(spread, 0) + (mu.variance + 1 / posterior.noise_precision)[None]
-    mean = filled(rows, matmul(m, w.mean.T) + mu.mean[None], posterior, prior)
+    mean = filled(rows, dot(m, w.mean.T) + mu.mean[None], posterior, prior)
     variance = jnp.where(posterior.counts[None] > 0, variance, jnp.nan)
     variance = jnp.where(rows.observed, 0, variance * prior.scale.reshape(1, -1) ** 2)
     return DiagonalGaussian(mean, variance)
@@ -91,5 +92,5 @@ def _sample_imputations(key: Array, model: Model, rows: Rows, n: int) -> Array:
 def predictive(model: Model) -> LowRankGaussian:
     """The Gaussian with the mean and covariance of a new row, taking 1/⟨τ⟩ as the noise."""
     require_model("model", model)
-    uncertainty = diagonals(model.w.cov).sum(axis=1) + model.mu.variance
+    uncertainty = diagonal(model.w.cov).sum(axis=1) + model.mu.variance
     return LowRankGaussian(model.mu.mean, model.w.mean, uncertainty + 1 / model.tau.mean)
