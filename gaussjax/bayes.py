@@ -1,5 +1,6 @@
 """Bayes' rule for a Gaussian prior and a linear-Gaussian model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -81,7 +82,13 @@ def _product(p: AnyGaussian, q: AnyGaussian) -> tuple[AnyGaussian, Array]:
         result = DiagonalGaussian._of(p.mean + gain * (q.mean - p.mean), gain * q.variance)
         is_valid = p._has_valid_spread() & q._has_valid_spread()
         return nan_unless(is_valid, (result, total._log_prob(q.mean)))
-    return _update(p, LinearGaussian._of(identity_like(p.mean), q._without_data()), q.mean, None)
+    if isinstance(p, CholeskyGaussian | PrecisionGaussian):
+        return _update(
+            p, LinearGaussian._of(identity_like(p.mean), q._without_data()), q.mean, None
+        )
+    evidence, residual = Gaussian._of(p.mean, p._covariance() + q._covariance()), q.mean - p.mean
+    posterior = _correct(p, q, evidence, p._covariance(), residual, lambda a: a).posterior
+    return posterior, evidence._log_density(residual)
 
 
 class _Inverted(NamedTuple):
@@ -95,10 +102,22 @@ def _invert(prior: AnyGaussian, model: LinearGaussian, residual: Array) -> _Inve
         return _invert_square_root(prior, model, residual)
     cross = prior._times(model.matrix.T)
     evidence = predicted(prior, model, cross)
+    return _correct(prior, model.noise, evidence, cross, residual, lambda a: dot(a, model.matrix.T))
+
+
+def _correct(
+    prior: AnyGaussian,
+    noise: AnyGaussian,
+    evidence: AnyGaussian,
+    cross: Array,
+    residual: Array,
+    to_outputs: Callable[[Array], Array],
+) -> _Inverted:
+    """`to_outputs` multiplies by Hᵀ from the right, and `cross` is what it makes of P."""
     gain = evidence._solve(cross.T).T
     # Joseph's form, (I − KH) P (I − KH)ᵀ + K R Kᵀ, in which the errors of P − KHP cancel.
     reduced = prior._covariance() - dot(gain, cross.T)
-    excess = dot(reduced, model.matrix.T) - model.noise._times(gain.T).T
+    excess = to_outputs(reduced) - noise._times(gain.T).T
     cov = symmetric(reduced - dot(excess, gain.T))
     cov = settle(cov, _definite.schur_rounding(evidence._covariance(), prior._covariance()))
     return _Inverted(Gaussian._of(prior.mean + dot(gain, residual), cov), evidence, gain)

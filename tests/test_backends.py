@@ -49,12 +49,12 @@ def check_conditioning(d, batch, dtype, masked=False):
 
 
 @pytest.mark.parametrize("d", [1, 2, 3, 8, 9, 16, 17, 33, 64, 65, 200])
-@pytest.mark.parametrize("batch", [63, PARTIAL_TILE])
+@pytest.mark.parametrize("batch", [15, PARTIAL_TILE])
 def test_default_choice_at_every_size(d, batch):
     check_conditioning(d, batch, "float32")
 
 
-@pytest.mark.parametrize(("d", "batch"), [(4, 1), (5, 63), (5, 64), (32, 64), (33, 64)])
+@pytest.mark.parametrize(("d", "batch"), [(4, 1), (5, 15), (5, 16), (32, 16), (33, 63), (33, 64)])
 def test_masks_around_the_thresholds_in_float64(d, batch, x64):
     check_conditioning(d, batch, "float64", masked=True)
 
@@ -120,6 +120,90 @@ def test_gradients_of_a_shared_matrix_under_a_few_masks(backend, form, batch):
     d = Differences("condition_masked", inputs, ~observed)
     with gj.backends.use(backend):
         assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
+
+
+THREADED_BATCH = 8192 + 77
+on_cpu_only = pytest.mark.skipif(not ON_CPU, reason="concerns the CPU's kernels")
+
+
+def repeated(tree, batch):
+    """The examples over and over; what is shared stays shared."""
+    return jax.tree.map(lambda x: np.resize(x, (batch, *x.shape[1:])) if len(x) > 1 else x, tree)
+
+
+@on_cpu_only
+@pytest.mark.parametrize(
+    ("name", "form", "d", "dtype", "shared"),
+    [
+        ("log_prob", "covariance", 1, "float32", False),
+        ("log_prob", "covariance", 12, "float32", False),
+        ("log_prob", "cholesky", 5, "float32", True),
+        ("log_prob_masked", "covariance", 5, "float64", False),
+        ("entropy", "precision", 3, "float32", False),
+        ("kl", "diagonal", 7, "float32", False),
+    ],
+)
+def test_one_number_per_example_in_a_threaded_pass(name, form, d, dtype, shared):
+    with jax.enable_x64(dtype == "float64"):
+        few = random_inputs(form, 7, d, dtype, shared)
+        many = repeated(few, THREADED_BATCH)
+        assert "stablehlo.map" in lowered(actual(name), *many, platform="cpu")
+        wanted = repeated(expected(name, *few), THREADED_BATCH)
+        assert_close(actual(name)(*many), wanted, TOLERANCE[dtype])
+
+
+@on_cpu_only
+def test_a_long_formula_is_not_threaded():
+    """XLA would take exponential time over it."""
+    many = repeated(random_inputs("cholesky", 7, d=11), THREADED_BATCH)
+    assert "stablehlo.map" not in lowered(actual("log_prob_masked"), *many, platform="cpu")
+
+
+@pytest.mark.parametrize("bad", [[[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[1, 0], [0, np.inf]]])
+def test_a_large_batch_names_its_bad_element(bad):
+    cov = np.tile(np.eye(2), (THREADED_BATCH, 1, 1))
+    cov[-2] = bad
+    g = gj.Gaussian(np.zeros(2), cov)
+    with pytest.raises(gj.NotPositiveDefiniteError, match=f"index {THREADED_BATCH - 2}"):
+        gj.log_prob(g, np.ones(2))
+    assert np.flatnonzero(~gj.is_valid(g)).tolist() == [THREADED_BATCH - 2]
+
+
+def test_a_large_sharded_batch():
+    few = random_inputs("covariance", 7, d=3)
+    batch = jax.device_count() * THREADED_BATCH
+    wanted = repeated(expected("log_prob", *few), batch)
+    explicit = jax.make_mesh((jax.device_count(),), ("batch",))
+    for mesh in explicit, jax.sharding.Mesh(jax.devices(), ("batch",)):
+        many = jax.device_put(repeated(few, batch), jax.NamedSharding(mesh, jax.P("batch")))
+        assert_close(jax.jit(actual("log_prob"))(*many), wanted)
+
+
+@on_cpu_only
+@pytest.mark.parametrize(("name", "shared"), [("log_prob_masked", True), ("update", False)])
+def test_large_matrices_in_chunks(name, shared):
+    few = random_inputs("covariance", 7, d=100, shared=shared)
+    many = repeated(few, 601)
+    assert "stablehlo.while" in lowered(actual(name), *many, platform="cpu")
+    assert_close(actual(name)(*many), repeated(expected(name, *few), 601))
+
+
+@pytest.mark.parametrize(("d", "batch"), [(7, 20), (8, 20), (19, 20), (71, 2)])
+def test_the_inverse_by_halves(d, batch):
+    a = covariances(np.random.default_rng(0), (batch,), d)
+    inverse = gj.linalg.inverse(a)
+    assert_close(inverse, np.linalg.inv(a))
+    np.testing.assert_array_equal(inverse, inverse.mT)
+
+
+@pytest.mark.parametrize("name", ["affine", "predict", "moments", "product"])
+def test_only_the_symmetric_part_counts_and_has_a_gradient(name):
+    inputs, observed = random_inputs("covariance", 3)
+    skew = inputs.square - inputs.square.mT
+    skewed = inputs._replace(g=gj.Gaussian(inputs.g.mean, inputs.g.cov + skew))
+    assert_close(jax.jit(actual(name))(skewed, observed), expected(name, inputs, observed))
+    slope = jax.jit(jax.grad(Differences(name, inputs, observed).loss))(skewed).g.cov
+    assert_close(slope, slope.mT, 1e-6)
 
 
 def test_triangularisation_by_a_loop():

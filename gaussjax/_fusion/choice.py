@@ -25,8 +25,8 @@ _FLOATS = ("float32", "float64")
 # checked and timed on a GPU.
 _TABLE = (
     Row(("cpu",), _FLOATS, 4, 8, 1, "tiled"),
-    Row(("cpu",), _FLOATS, 32, 64, 64, "tiled"),
-    Row(("cpu",), _FLOATS, 64, 64, 480, "tiled"),
+    Row(("cpu",), _FLOATS, 32, 64, 16, "tiled"),
+    Row(("cpu",), _FLOATS, 64, 64, 64, "tiled"),
     Row(("cuda", "other"), _FLOATS, 8, 8, 1, "portable"),
     Row(("cuda", "other"), _FLOATS, 16, 16, 1024, "portable"),  # dozens of launches, not a few
 )

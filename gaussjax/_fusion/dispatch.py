@@ -10,10 +10,11 @@ from jax import Array
 
 from gaussjax._fusion import library, portable, scalars, tiled
 from gaussjax._fusion.choice import Target
-from gaussjax._fusion.program import Program, Shape, shape_of, size_of, variables
+from gaussjax._fusion.program import Program, Shape, longest_axis, shape_of, size_of, variables
 
 _SMALLEST_SHARED_FOR_BLAS = 24
 _SMALLEST_FOR_BATCHED_PRODUCTS = 14
+_LARGEST_TILED_QR = 32
 
 
 def is_cheap_to_expand(sizes: Sequence[int], shapes: Sequence[Shape], among: Iterable[int]) -> bool:
@@ -65,7 +66,7 @@ def _backend(program: Program, shapes: list[Shape], target: Target) -> str:
         not (program.matrix_steps or shrinks)
         or _factorises_a_stack(program)
         or _suits_one_large_product(program, shapes)
-        or _suits_batched_products(program, target)
+        or (target == Target("cpu", None) and _suits_cpu_libraries(program))
         or 0 in (batch, *sizes)
         or not is_cheap_to_expand(sizes[: len(shapes)], shapes, partly_shared)
     ):
@@ -82,11 +83,12 @@ def _factorises_a_stack(program: Program) -> bool:
     return any(len(shape_of(step.invars[0])) > 2 for step in program.factorisations)
 
 
-def _suits_batched_products(program: Program, target: Target) -> bool:
-    """With nothing to factorise, XLA's threaded products soon beat a transpose and one core."""
-    is_default_cpu = target == Target("cpu", None)
-    is_large = program.largest_argument >= _SMALLEST_FOR_BATCHED_PRODUCTS
-    return is_default_cpu and is_large and not program.factorisations
+def _suits_cpu_libraries(program: Program) -> bool:
+    """Threaded products soon beat a transpose and one core, and a large QR outgrows the cache."""
+    if not program.factorisations:
+        return max(map(size_of, program.inputs)) >= _SMALLEST_FOR_BATCHED_PRODUCTS**2
+    triangularised = (s.invars[0].aval for s in program.factorisations if s.primitive.name == "qr")
+    return longest_axis(triangularised) > _LARGEST_TILED_QR
 
 
 def _suits_one_large_product(program: Program, shapes: list[Shape]) -> bool:

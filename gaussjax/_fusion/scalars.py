@@ -101,16 +101,13 @@ class ScalarProgram:
                 values[number] = load(*node) if isinstance(node, Load) else node[0]
             return values[number]
 
-        for number in self._needed():
+        for number in self.needed():
             if isinstance(node := self.nodes[number], Operation):
                 values[number] = _apply(node.step, [read(operand) for operand in node.operands])
         return [[read(number) for number in output.flat] for output in self.outputs]
 
-    def loads(self) -> list[Load]:
-        """The entries of arguments that the outputs depend on."""
-        return [node for i in self._needed() if isinstance(node := self.nodes[i], Load)]
-
-    def _needed(self) -> list[int]:
+    def needed(self) -> list[int]:
+        """The nodes that the outputs depend on, in order."""
         needed = {int(number) for output in self.outputs for number in output.flat}
         for number in reversed(range(len(self.nodes))):
             if number in needed and isinstance(node := self.nodes[number], Operation):

@@ -24,28 +24,37 @@ from gaussjax._fusion.slabs import keep
 _LANES = 128
 _SMALLEST_BATCH = 8192  # below this, waking the threads costs more than it saves
 _MOST_ENTRIES = 180  # a fusion takes 96 operands, and entries go in two to a complex number
+# XLA cuts a body of 2,000 operations into functions that recompute each other, exponentially.
+_MOST_NODES = 1500
 
 
-def suits(program: Program, batch: int) -> bool:
-    return (
-        batch >= _SMALLEST_BATCH
-        and all(size_of(atom) == 1 for atom in program.outputs)
-        and sum(map(size_of, program.inputs)) <= _MOST_ENTRIES
-        and scalars.supports(program)
-    )
+def plan(program: Program, batch: int) -> list[ScalarProgram] | None:
+    """The arithmetic of each result, which may read those before it; None if it does not suit."""
+    if (
+        batch < _SMALLEST_BATCH
+        or any(size_of(atom) != 1 for atom in program.outputs)
+        or sum(map(size_of, program.inputs)) > _MOST_ENTRIES
+        or not scalars.supports(program)
+    ):
+        return None
+    passes = [
+        ScalarProgram(program.slice([*program.inputs, *program.outputs[:i]], [atom]))
+        for i, atom in enumerate(program.outputs)
+    ]
+    return passes if all(len(p.needed()) <= _MOST_NODES for p in passes) else None
 
 
-def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]:
+def run(
+    program: Program, passes: Sequence[ScalarProgram], arguments: Sequence[Array], batch: int
+) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
-    known = dict(zip(program.inputs, arguments, strict=True))
-    for i, atom in enumerate(program.outputs):
-        arithmetic = ScalarProgram(program.slice(list(known), [atom]))
+    results: list[Array] = []
+    for arithmetic, atom in zip(passes, program.outputs, strict=True):
         # Tiles differ between results, or XLA would store those that they have in common.
-        entries = _in_one_pass(
-            arithmetic, list(known.values()), batch, _LANES + 8 * i, program.dtype
-        )
-        known[atom] = entries.astype(atom.aval.dtype).reshape(batch, *shape_of(atom))
-    return [known[atom] for atom in program.outputs]
+        lanes = _LANES + 8 * len(results)
+        entries = _in_one_pass(arithmetic, [*arguments, *results], batch, lanes, program.dtype)
+        results.append(entries.astype(atom.aval.dtype).reshape(batch, *shape_of(atom)))
+    return results
 
 
 def _in_one_pass(
@@ -53,7 +62,7 @@ def _in_one_pass(
 ) -> Array:
     """In whole tiles, the last overlapping: LLVM will not vectorise a thread's uneven share."""
     starts = jnp.minimum(jnp.arange(0, batch, lanes), batch - lanes)
-    loads = arithmetic.loads()
+    loads = [node for i in arithmetic.needed() if isinstance(node := arithmetic.nodes[i], Load)]
     pairs = list(zip(loads[::2], loads[1::2] + loads[:1], strict=False))
 
     def in_tiles(load: Load) -> Array:

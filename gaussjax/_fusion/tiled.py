@@ -12,8 +12,8 @@ _MOST_UNROLLED = 8
 
 def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
-    if threaded.suits(program, batch):
-        return threaded.run(program, arguments, batch)
+    if passes := threaded.plan(program, batch):
+        return threaded.run(program, passes, arguments, batch)
     lanes = min(batch, _lanes(program))
 
     def evaluate(tiles: list[Array]) -> list[Array]:
