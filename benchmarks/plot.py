@@ -19,7 +19,7 @@ def plot_ratios(results: Sequence[Result], title: str) -> Figure:
     for label, points in lines.items():
         axes.loglog(*zip(*points, strict=True), "o-", label=label)
     axes.axhline(1, color="grey", linewidth=1)
-    sizes, ratios = sorted({result.d for result in results}), [0.5, 1, 2, 5, 10, 20]
+    sizes, ratios = sorted({result.d for result in results}), [0.5, 1, 2, 5, 10, 20, 50]
     axes.set_xticks(sizes, map(str, sizes))
     axes.set_yticks(ratios, [f"{ratio}×" for ratio in ratios])
     axes.minorticks_off()

@@ -2,12 +2,18 @@
 
 import jax
 import numpy as np
+import pytest
 
 import gaussjax as gj
 
 FORMS = ["covariance", "cholesky", "precision", "low_rank", "diagonal"]
 DENSE_FORMS = FORMS[:3]
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}
+
+
+def exhaustive(*values):
+    """A case that runs only under `-m exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def covariances(rng, batch, d):

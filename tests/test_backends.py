@@ -10,7 +10,15 @@ import pytest
 
 import gaussjax as gj
 from tests import oracle
-from tests.helpers import FORMS, TOLERANCE, assert_close, covariances, each, random_gaussian
+from tests.helpers import (
+    FORMS,
+    TOLERANCE,
+    assert_close,
+    covariances,
+    each,
+    exhaustive,
+    random_gaussian,
+)
 from tests.operations import OPERATIONS, Differences, actual, expected, random_inputs
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -122,7 +130,8 @@ def test_gradients_of_a_shared_matrix_under_a_few_masks(backend, form, batch):
         assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
 
 
-THREADED_BATCH = 8192 + 77
+THREADED_BATCH = 4 * 8192 + 77
+needs_new_xla = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs JAX 0.12")
 on_cpu_only = pytest.mark.skipif(not ON_CPU, reason="concerns the CPU's kernels")
 
 
@@ -141,9 +150,11 @@ def repeated(tree, batch):
         ("log_prob_masked", "covariance", 5, "float64", False),
         ("entropy", "precision", 3, "float32", False),
         ("kl", "diagonal", 7, "float32", False),
+        pytest.param("condition", "covariance", 4, "float32", False, marks=needs_new_xla),
+        pytest.param("affine", "cholesky", 3, "float32", False, marks=needs_new_xla),
     ],
 )
-def test_one_number_per_example_in_a_threaded_pass(name, form, d, dtype, shared):
+def test_a_few_numbers_per_example_in_a_threaded_pass(name, form, d, dtype, shared):
     with jax.enable_x64(dtype == "float64"):
         few = random_inputs(form, 7, d, dtype, shared)
         many = repeated(few, THREADED_BATCH)
@@ -167,6 +178,15 @@ def test_a_large_batch_names_its_bad_element(bad):
     with pytest.raises(gj.NotPositiveDefiniteError, match=f"index {THREADED_BATCH - 2}"):
         gj.log_prob(g, np.ones(2))
     assert np.flatnonzero(~gj.is_valid(g)).tolist() == [THREADED_BATCH - 2]
+
+
+def test_in_a_large_batch_only_the_bad_element_is_nan():
+    cov = np.tile(np.eye(4), (THREADED_BATCH, 1, 1))
+    cov[-2, 1, 1] = -1
+    run = jax.jit(lambda g: gj.condition(g, [1, 3], np.ones(2), return_log_prob=True))
+    for leaf in jax.tree.leaves(run(gj.Gaussian(np.zeros(4), cov))):
+        assert np.isnan(leaf[-2]).all()
+        assert np.isfinite(np.delete(leaf, -2, axis=0)).all()
 
 
 def test_a_large_sharded_batch():
@@ -260,7 +280,10 @@ def everything_else(inputs, observed):
     )
 
 
-@pytest.mark.parametrize(("form", "d"), [("covariance", 3), *((form, 20) for form in FORMS)])
+@pytest.mark.parametrize(
+    ("form", "d"),
+    [("covariance", 3), ("covariance", 20), *(exhaustive(form, 20) for form in FORMS[1:])],
+)
 def test_lowers_for_accelerators_at_the_highest_precision(form, d):
     inputs, observed = random_inputs(form, 3, d=d)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gaussjax as gj
-from tests.helpers import FORMS, TOLERANCE, assert_close
+from tests.helpers import FORMS, TOLERANCE, assert_close, exhaustive
 from tests.operations import OPERATIONS, Differences, actual, expected, random_inputs
 
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
@@ -22,7 +22,7 @@ def _strict(x64):
         yield
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", ["float32", exhaustive("float64")])
 @every_form
 @every_operation
 def test_values_plain_and_under_jit_of_vmap(name, form, dtype):
@@ -35,7 +35,7 @@ def test_values_plain_and_under_jit_of_vmap(name, form, dtype):
             chex.assert_type(jax.tree.leaves(result), np.dtype(dtype))
 
 
-@every_form
+@pytest.mark.parametrize("form", [FORMS[0], *map(exhaustive, FORMS[1:])])
 @every_operation
 def test_derivatives_to_second_order(name, form):
     inputs, observed = random_inputs(form, 3, dtype="float64")
@@ -53,6 +53,7 @@ def test_float32_gradient_with_shared_matrices(name, form):
     assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("form", "other_form"), list(itertools.permutations(FORMS, 2)))
 def test_every_pair_of_forms(form, other_form):
     names = ["kl", "predict", "joint", "update", "reverse", "product"]

@@ -21,6 +21,7 @@ OBSERVED = mask(X)
 HOLES = np.where(OBSERVED, X, np.nan)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("estimator", [VBPCA(), VBPCAImputer()], ids=repr)
 def test_scikit_learns_own_checks(estimator):

@@ -29,6 +29,7 @@ def test_one_noise_keeps_the_weak_components_of_unscaled_wine():
     assert rmse(filled, x, mask(x), x.std(axis=0)) < 0.8
 
 
+@pytest.mark.exhaustive
 def test_one_noise_on_digits_agrees_with_other_implementations():
     """vbpca-py 0.5.0 and BayesPy 0.6.6 find noise 1.135 and 1.136, and errors 2.763 and 2.764."""
     x = datasets.load_digits().data
