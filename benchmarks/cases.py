@@ -215,6 +215,14 @@ ALGEBRA = {
         lambda mean, raw: CHOLESKY.from_unconstrained(mean, raw).scale_tril,
         lambda p, mean, raw: h.from_unconstrained(p, raw, mean.shape[-1]),
     ),
+    "gradient, trained": Case(
+        "mean raw mean2",
+        lambda mean, raw, x: gj.log_prob(CHOLESKY.from_unconstrained(mean, raw), x).mean(),
+        lambda p, mean, raw, x: h.log_prob_cholesky(
+            p, mean, h.from_unconstrained(p, raw, mean.shape[-1]), x
+        ).mean(),
+        gradient=True,
+    ),
     "linalg.cholesky": Case("cov", gj.linalg.cholesky, lambda p, a: p.cholesky(a)),
     "linalg.solve": Case("cov factor", gj.linalg.solve, lambda p, a, b: p.solve(a, b)[0]),
 }

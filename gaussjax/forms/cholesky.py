@@ -168,10 +168,9 @@ def _is_upper_triangular(a: Array) -> Array:
 
 
 def _fill_triangle(dim: int, raw: Array) -> Array:
-    rows, columns = np.tril_indices(dim)
-    source = np.zeros((dim, dim), int)
-    source[rows, columns] = np.arange(len(rows))
-    square = raw[source]
-    scale = jnp.exp(jnp.arcsinh(diagonal(square) / 2))
+    rows, columns = np.indices((dim, dim))
+    source = rows * (rows + 1) // 2 + np.minimum(rows, columns)
+    # Each gather has one reader, so that XLA fuses it.
+    scale = jnp.exp(jnp.arcsinh(raw[np.diag(source)] / 2))
     damping = np.maximum(np.arange(dim), 1).astype(raw.dtype)[:, None] ** -0.5
-    return scale[:, None] * (jnp.tril(square, -1) * damping + identity_like(square))
+    return scale[:, None] * (jnp.tril(raw[source], -1) * damping + identity_like(scale))
