@@ -13,7 +13,7 @@ from gaussjax._fusion.slabs import keep
 
 IS_OLD_XLA = jax.__version_info__ < (0, 12)
 # From this length rows are copied first, so that XLA can transpose them by a vectorised kernel.
-_LONG_ROW = 200 if IS_OLD_XLA else 8
+_LONG_ROW = 16 if IS_OLD_XLA else 8
 _FORWARD: dict[str, Any] = {"allow_negative_indices": False}
 
 
