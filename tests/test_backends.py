@@ -91,6 +91,9 @@ def test_pallas_in_blocks():
     a = covariances(np.random.default_rng(0), (3,), 35)
     with gj.backends.use("pallas"):
         assert_close(gj.linalg.solve(a, a[..., :2] + 1), np.linalg.solve(a, a[..., :2] + 1))
+        products = re.findall(r"dot_general.*", lowered(gj.linalg.inverse, a, platform="cuda"))
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +209,14 @@ def test_large_matrices_in_chunks(name, shared):
     many = repeated(few, 601)
     assert "stablehlo.while" in lowered(actual(name), *many, platform="cpu")
     assert_close(actual(name)(*many), repeated(expected(name, *few), 601))
+
+
+@pytest.mark.parametrize("d", [4, 100])
+def test_the_library_back_end_can_be_exported(d):
+    a = jax.ShapeDtypeStruct((100_000, d, d), "float32")
+    with gj.backends.use("library"):
+        exported = jax.export.export(jax.jit(gj.linalg.inverse))(a)
+    assert exported.out_avals[0].shape == a.shape
 
 
 @pytest.mark.parametrize(("d", "batch"), [(7, 20), (8, 20), (19, 20), (71, 2)])

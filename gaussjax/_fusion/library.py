@@ -94,9 +94,12 @@ def run(
 
 
 def suits_chunks(program: Program, batch: int, target: Target) -> bool:
-    """Whether a CPU would spend longer on fresh memory for temporaries than on copying chunks."""
+    """Whether a CPU would spend longer on fresh memory for temporaries than on copying chunks.
+
+    Never on request: users ask for this back end to export, which chunks' pinned layouts prevent.
+    """
     is_full = all(map(size_of, (*program.inputs, *program.outputs)))
-    return target.platform == "cpu" and is_full and batch >= 8 * _chunk_length(program)
+    return target == Target("cpu", None) and is_full and batch >= 8 * _chunk_length(program)
 
 
 def run_in_chunks(
