@@ -87,7 +87,6 @@ class ScalarProgram:
     def __init__(self, program: Program) -> None:
         self.nodes: list[Load | Constant | Operation] = []
         self._numbers: dict[Any, int] = {}
-        self._doubles: dict[int, int] = {}  # x + x to x, so that ½(x + x) costs nothing
         arguments = [self._loads(i, shape_of(atom)) for i, atom in enumerate(program.inputs)]
         self.outputs = program.run(arguments, self._rule, self._constants)
 
@@ -167,14 +166,19 @@ class ScalarProgram:
             for factor, other in zip(known, reversed(operands), strict=True):
                 if factor == 1:
                     return other
-                if factor == 0.5 and other in self._doubles:
-                    return self._doubles[other]
+                if factor == 0.5 and (half := self._half_of(other)) is not None:
+                    return half
         # One node serves both orders, so symmetric matrices cost a triangle.
         order = sorted(operands) if name in ("add", "add_any", "mul") else operands
-        number = self._node((name, dtype, *order), Operation(step, operands))
-        if name in ("add", "add_any") and operands[0] == operands[1]:
-            self._doubles[number] = operands[0]
-        return number
+        return self._node((name, dtype, *order), Operation(step, operands))
+
+    def _half_of(self, number: int) -> int | None:
+        """x, if this node is x + x, as in the symmetric part of what is already symmetric."""
+        node = self.nodes[number]
+        if isinstance(node, Operation) and node.step.primitive.name in ("add", "add_any"):
+            first, second = node.operands
+            return first if first == second else None
+        return None
 
 
 # Respelled for Mosaic, which has no rule for these as they stand.
