@@ -31,7 +31,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--megabytes", type=float, help="of covariances: 30 on a CPU, else 1000")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--backends", nargs="+", default=[None], choices=gj.backends.NAMES)
-    parser.add_argument("--peers", nargs="+", choices=["JAX", "NumPy", "PyTorch"])
+    parser.add_argument("--peers", nargs="+", choices=["JAX", "jnp", "NumPy", "PyTorch"])
     parser.add_argument("--plain", action="store_true", help="call gaussjax without jit")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--plot", type=Path, help="draw the ratios to the best peer here")
@@ -44,9 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> list[Result]:
     options = parse(arguments)
     jax.config.update("jax_enable_x64", options.dtype == "float64")
     size = int(1e6 * (options.megabytes or (30 if jax.default_backend() == "cpu" else 1000)))
-    bandwidth = timing.copy_bandwidth(size)
     title = f"{timing.device_name()}, JAX {jax.__version__}, {options.dtype}"
-    print(f"{title}; copies at {bandwidth / 1e9:.0f} GB/s. Ratios are a peer's time over ours.")
+    print(f"{title}. Shares are of copy bandwidth; ratios are a peer's time over ours.")
 
     rivals = [peer for peer in peers.installed() if peer.name in (options.peers or [peer.name])]
     jobs = list(itertools.product(options.cases, options.sizes, options.batch or [None]))
@@ -54,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> list[Result]:
     for number, (name, d, batch) in enumerate(jobs, 1):
         batch = batch or max(size // (d * d * jax.numpy.dtype(options.dtype).itemsize), 1)
         for result in compare(
-            name, d, batch, options.dtype, rivals, bandwidth, options.backends, options.plain
+            name, d, batch, options.dtype, rivals, size, options.backends, options.plain
         ):
             print(f"[{number:2}/{len(jobs)}] {result}", flush=True)
             results.append(result)

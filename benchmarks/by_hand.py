@@ -1,6 +1,7 @@
 """Each operation as an expert would write it for a batch, in any peer's terms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.peers import Peer
@@ -31,6 +32,26 @@ def condition(p: Peer, mean: Any, cov: Any, values: Any) -> tuple[Any, Any]:
     k = values.shape[-1]
     shift, drop = eliminate(p, cov[..., :k, :k], cov[..., :k, k:], values - mean[..., :k])
     return mean[..., k:] + shift, cov[..., k:, k:] - drop
+
+
+def sweep(mean: Any, cov: Any, values: Any, given: Sequence[int]) -> tuple[Any, Any]:
+    """Conditioning by rank-one updates of the whole matrix."""
+    for n, j in enumerate(given):
+        gain = cov[..., j, :] / cov[..., j, j, None]
+        mean = mean + gain * (values[..., n] - mean[..., j])[..., None]
+        cov = cov - outer(gain, cov[..., j, :])
+    return marginal(mean, cov, [i for i in range(mean.shape[-1]) if i not in given])
+
+
+def sweep_and_shrink(mean: Any, cov: Any, values: Any, given: Sequence[int]) -> tuple[Any, Any]:
+    """The same, dropping each coordinate once it is eliminated."""
+    if list(given) != list(range(len(given))):
+        mean, cov = reordered(mean, cov, list(given))
+    for n in range(len(given)):
+        gain = cov[..., 0, 1:] / cov[..., 0, :1]
+        mean = mean[..., 1:] + gain * (values[..., n] - mean[..., 0])[..., None]
+        cov = cov[..., 1:, 1:] - outer(gain, cov[..., 0, 1:])
+    return mean, cov
 
 
 def reordered(mean: Any, cov: Any, given: list[int]) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """What is timed: each gaussjax call beside the same job written by hand."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ class Case(NamedTuple):
     by_hand: Callable[..., Any]  # takes the peer first
     gradient: bool = False  # with respect to the first two inputs
     is_random: bool = False
+    by_elimination: Sequence[Callable[..., Any]] = ()
 
 
 def make_input(name: str, batch: int, d: int, dtype: str) -> np.ndarray:
@@ -66,6 +67,13 @@ def _scattered(mean: Any) -> list[int]:
     return np.random.default_rng(0).permutation(d)[: max(d // 2, 1)].tolist()
 
 
+def _sweeps(given: Callable[[Any], Sequence[int]]) -> list[Callable[..., Any]]:
+    return [
+        lambda mean, cov, values, sweep=sweep: sweep(mean, cov, values, given(mean))
+        for sweep in (h.sweep, h.sweep_and_shrink)
+    ]
+
+
 def _conditional_log_density(mean: Any, cov: Any, values: Any, y: Any) -> Any:
     return gj.log_prob(_condition(mean, cov, values), y).mean()
 
@@ -96,7 +104,12 @@ def _from_samples_by_hand(_: Any, rows: Any) -> Any:
 
 
 CORE = {
-    "condition": Case("mean cov half", _condition, h.condition),
+    "condition": Case(
+        "mean cov half",
+        _condition,
+        h.condition,
+        by_elimination=_sweeps(lambda mean: range(max(mean.shape[-1] // 2, 1))),
+    ),
     "condition_masked": Case(
         "mean cov mean2 observed", _with(gj.condition_masked), h.condition_masked
     ),
@@ -117,6 +130,7 @@ ALGEBRA = {
         "mean cov half",
         lambda mean, cov, values: gj.condition(G(mean, cov), _scattered(mean), values),
         lambda p, mean, cov, v: h.condition(p, *h.reordered(mean, cov, _scattered(mean)), v),
+        by_elimination=_sweeps(_scattered),
     ),
     "condition, shared": Case("one_mean one_cov half", _condition, h.condition_shared),
     "condition, vmap": Case("mean cov half", jax.vmap(_condition), h.condition),

@@ -22,6 +22,7 @@ class Result(NamedTuple):
     seconds: float
     compile_seconds: float
     bandwidth_share: float
+    bandwidth: float
     peer_seconds: dict[str, float]
 
     @property
@@ -36,7 +37,7 @@ class Result(NamedTuple):
         return (
             f"{self.case:21} d={self.d:<3} B={self.batch:<8} {self.backend:8} "
             f"{self.seconds * 1e3:8.3f} ms  compile {self.compile_seconds:4.1f} s  "
-            f"copy {self.bandwidth_share:4.0%}  {ratios}"
+            f"{self.bandwidth_share:4.0%} of {self.bandwidth / 1e9:.0f} GB/s  {ratios}"
         )
 
 
@@ -46,20 +47,24 @@ def compare(
     batch: int,
     dtype: str,
     peers: Sequence[Peer],
-    bandwidth: float,
+    copied: int,
     backends: Sequence[str | None] = (None,),
     plain: bool = False,
 ) -> Iterator[Result]:
-    """One result for each back end; `plain` calls gaussjax without `jit`."""
+    """One result for each back end; `plain` calls gaussjax without `jit`.
+
+    Copy bandwidth is measured on `copied` bytes.
+    """
     case = CASES[name]
     arrays = [make_input(kind, batch, d, dtype) for kind in case.inputs.split()]
-    peer_seconds, answers = {}, {}
+    peer_seconds, answers = {}, []
     for peer in peers:
-        if peer.differentiates or not case.gradient:
-            calls = peer.variants(functools.partial(case.by_hand, peer), arrays, case.gradient)
-            answer = [_ends(x) for x in jax.tree.leaves(calls[0]())]
+        ways = peer.formulas(case)
+        if calls := [call for way in ways for call in peer.variants(way, arrays, case.gradient)]:
             if isinstance(peer, StockJax) or not case.is_random:
-                answers[peer.name] = list(map(peer.to_numpy, answer))
+                for call in calls:
+                    answer = [peer.to_numpy(_ends(x)) for x in jax.tree.leaves(call())]
+                    answers.append((peer.name, answer))
             peer_seconds[peer.name] = min(map(timing.median_seconds, calls))
 
     on_device = jax.device_put(arrays)
@@ -69,13 +74,16 @@ def compare(
         with gj.backends.use(backend):
             first = timing.seconds(call)
             results = jax.tree.leaves(call())
-            for peer_name, answer in answers.items():
+            for peer_name, answer in answers:
                 _check(results, answer, f"{name} at d = {d} against {peer_name}", case.gradient)
             moved = sum(x.nbytes for x in (*arrays, *results))
             del results
             seconds = timing.median_seconds(call)
+        bandwidth = timing.copy_bandwidth(copied)  # now, as it changes with a machine's other load
         share, label = moved / seconds / bandwidth, backend or "default"
-        yield Result(name, d, batch, dtype, label, seconds, first - seconds, share, peer_seconds)
+        yield Result(
+            name, d, batch, dtype, label, seconds, first - seconds, share, bandwidth, peer_seconds
+        )
 
 
 def _ends(x: Any) -> Any:

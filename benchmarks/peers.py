@@ -18,6 +18,11 @@ class Peer:
     xp: Any
     differentiates = True
 
+    def formulas(self, case: Any) -> list[Callable[..., Any]]:
+        """The ways in which this peer can do the job of a `Case`."""
+        can_do = self.differentiates or not case.gradient
+        return [functools.partial(case.by_hand, self)] if can_do else []
+
     def cholesky(self, a: Any) -> Any:
         return self.xp.linalg.cholesky(a)
 
@@ -81,6 +86,15 @@ class StockJax(Peer):
         compiled = jax.jit(jax.value_and_grad(exact, (0, 1)) if gradient else exact)
         on_device = jax.device_put(arrays)
         return [lambda: compiled(*on_device)]
+
+
+class Elimination(StockJax):
+    """Plain `jnp` without LAPACK: one rank-one update of the whole batch for each given value."""
+
+    name = "jnp"
+
+    def formulas(self, case: Any) -> list[Callable[..., Any]]:
+        return list(case.by_elimination)
 
 
 class NumPy(Peer):
@@ -157,4 +171,5 @@ class PyTorch(Peer):
 
 
 def installed() -> list[Peer]:
-    return [StockJax(), NumPy(), *([PyTorch()] if importlib.util.find_spec("torch") else [])]
+    torch = [PyTorch()] if importlib.util.find_spec("torch") else []
+    return [StockJax(), Elimination(), NumPy(), *torch]

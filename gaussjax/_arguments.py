@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gaussjax._fusion._jax import is_tracer
+
 ArrayLike: TypeAlias = Any  # an array, a nested list, a DataFrame: whatever NumPy can convert
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(tree))
+    return any(map(is_tracer, jax.tree_util.tree_leaves(tree)))
 
 
 def as_array(name: str, value: ArrayLike) -> Any:
@@ -83,7 +85,7 @@ def require_type(name: str, value: Any, kind: type, description: str) -> None:
 
 def broadcast_batches(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*shapes.values())
+        return jnp.broadcast_shapes(*shapes.values())
     except ValueError:
         listing = ", ".join(f"{name} has {shape}" for name, shape in shapes.items())
         raise ValueError(f"batch shapes do not broadcast: {listing}") from None

@@ -1,7 +1,7 @@
 """Sets of coordinates, known at trace time or traced."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
@@ -9,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gaussjax._arguments import as_array
+from gaussjax._arguments import as_array, is_traced
+from gaussjax._fusion import is_being_compiled
 
 IndexLike: TypeAlias = Any  # a list, tuple, range, slice or integer array
 Coordinates: TypeAlias = tuple[int, ...] | Array
 
 # Cutting and joining suits every back end, but past this many pieces a gather compiles faster.
 _MOST_PIECES = 32
+# Up to here, comparing every coordinate with every index is quick, and stays inside a kernel.
+_MOST_COMPARED = 128
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Known:
     chosen: tuple[int, ...]
     rest: tuple[int, ...]
@@ -27,14 +30,38 @@ class _Known:
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Traced:
-    chosen: Array
-    rest: Array
-    is_valid: Array
+@dataclasses.dataclass(frozen=True)
+class _Listed:
+    """Indices that a kernel reads when it runs. Its properties are for one example."""
+
+    indices: Array
+    dim: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def chosen(self) -> Array:
+        return jnp.where(self.indices < 0, self.indices + self.dim, self.indices)
+
+    @property
+    def rest(self) -> Array:
+        places = jnp.arange(self.dim - len(self.indices))
+        if self.dim > _MOST_COMPARED:
+            return jnp.flatnonzero(self._is_free, size=len(places))
+        return jnp.sum(jnp.cumsum(self._is_free)[:, None] <= places[None], axis=0)
+
+    @property
+    def is_valid(self) -> Array:
+        """An index that repeats, or is out of range, leaves a coordinate too many."""
+        return jnp.sum(self._is_free) == self.dim - len(self.indices)
+
+    @property
+    def _is_free(self) -> Array:
+        if self.dim > _MOST_COMPARED:
+            free = jnp.ones(self.dim, bool).at[self.chosen]
+            return free.set(False, mode="drop", wrap_negative_indices=False)
+        return jnp.all(self.chosen[:, None] != jnp.arange(self.dim)[None], axis=0)
 
 
-Split: TypeAlias = _Known | _Traced
+Split: TypeAlias = _Known | _Listed
 """The chosen coordinates in the caller's order, and the rest in ascending order."""
 
 
@@ -52,11 +79,16 @@ def split(name: str, indices: IndexLike, dim: int) -> Split:
         raise ValueError(
             f"{name} has shape {array.shape}, expected one axis; for a set per example use jax.vmap"
         )
-    if not isinstance(array, jax.core.Tracer):
-        return _known(name, tuple(array.tolist()), dim)
+    if not is_traced(array):
+        known = _known(name, tuple(array.tolist()), dim)
+        # Compiled into the kernel, each set that a loop of plain calls meets would need its own.
+        is_one_of_few = known.chosen in ((*range(len(array)),), (*range(dim - len(array), dim),))
+        return (
+            known if is_one_of_few or is_being_compiled() else _Listed(array.astype(np.int32), dim)
+        )
     if len(array) > dim:
         raise ValueError(f"{name} has {len(array)} entries, but there are only {dim} coordinates")
-    return _traced(array.astype(int), dim)
+    return _Listed(array.astype(int), dim)
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,21 +101,11 @@ def _known(name: str, indices: tuple[int, ...], dim: int) -> _Known:
             raise ValueError(f"{name} repeats coordinate {index % dim}")
         seen.add(index % dim)
     chosen = tuple(i % dim for i in indices)
-    return _Known(chosen, complement(chosen, dim))
+    return _Known(chosen, _complement(chosen, dim))
 
 
-def _traced(indices: Array, dim: int) -> _Traced:
-    chosen = indices % dim
-    is_distinct = jnp.all(jnp.diff(jnp.sort(chosen)) != 0)
-    is_valid = jnp.all((-dim <= indices) & (indices < dim)) & is_distinct
-    return _Traced(chosen, complement(chosen, dim), is_valid)
-
-
-def complement(chosen: Any, dim: int) -> Any:
-    """The other coordinates in ascending order, known if `chosen` are."""
-    if isinstance(chosen, tuple):
-        return tuple(sorted(set(range(dim)).difference(chosen)))
-    return jnp.flatnonzero(jnp.ones(dim, bool).at[chosen].set(False), size=dim - len(chosen))
+def _complement(chosen: tuple[int, ...], dim: int) -> tuple[int, ...]:
+    return tuple(sorted(set(range(dim)).difference(chosen)))
 
 
 def chosen_then_rest(by: Split) -> Coordinates:
@@ -93,14 +115,16 @@ def chosen_then_rest(by: Split) -> Coordinates:
 def take(x: Array, *coordinates: Coordinates) -> Array:
     """Select along the leading axes of one example: rows, then columns."""
     for axis, chosen in enumerate(coordinates):
-        x = separate(x, chosen, axis)[0]
+        rest = _complement(chosen, x.shape[axis]) if isinstance(chosen, tuple) else chosen[:0]
+        x = separate(x, chosen, rest, axis)[0]
     return x
 
 
-def separate(x: Array, chosen: Coordinates, axis: int = 0) -> tuple[Array, Array]:
+def separate(
+    x: Array, chosen: Coordinates, rest: Coordinates, axis: int = 0
+) -> tuple[Array, Array]:
     """The chosen part of one example along `axis`, and the rest."""
-    dim = x.shape[axis]
-    groups: tuple[Any, Any] = chosen, complement(chosen, dim)
+    groups: tuple[Any, Any] = chosen, rest
     if isinstance(chosen, tuple):
         starts = [[i for j, i in enumerate(g) if j == 0 or i != g[j - 1] + 1] for g in groups]
         cuts = sorted(starts[0] + starts[1])
@@ -113,7 +137,9 @@ def separate(x: Array, chosen: Coordinates, axis: int = 0) -> tuple[Array, Array
     return first, second
 
 
-def blocks(a: Array, chosen: Coordinates) -> tuple[Array, Array, Array]:
+def blocks(a: Array, chosen: Coordinates, rest: Coordinates) -> tuple[Array, Array, Array]:
     """The blocks chosen-chosen, chosen-rest and rest-rest of one matrix; the middle symmetrised."""
-    (block, above), (below, corner) = (separate(rows, chosen, 1) for rows in separate(a, chosen))
+    (block, above), (below, corner) = (
+        separate(x, chosen, rest, 1) for x in separate(a, chosen, rest)
+    )
     return block, 0.5 * (above + below.T), corner

@@ -29,7 +29,7 @@ def run(formula: Callable[..., Any], /, *options: Any, **operands: Any) -> Any:
     if is_traced(operands):
         return run_unchecked(formula, *options, **operands)
     result, is_suspect = _run_and_screen(formula, options, operands)
-    if not isinstance(is_suspect, jax.core.Tracer) and np.asarray(is_suspect):
+    if not is_traced(is_suspect) and np.asarray(is_suspect):
         _raise_if_a_matrix_is_bad(formula, options, operands)
     return result
 

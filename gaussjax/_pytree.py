@@ -1,5 +1,6 @@
 """The base of every type: an immutable pytree of arrays that share leading batch axes."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax._arguments import as_array, broadcast_batches, float_dtype
+from gaussjax._arguments import as_array, broadcast_batches, float_dtype, is_traced
 
 
 class Batched:
@@ -101,7 +102,7 @@ class Batched:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The broadcast of the leaves' leading axes."""
-        return np.broadcast_shapes(*self._batch_shapes())
+        return jnp.broadcast_shapes(*self._batch_shapes())
 
     def broadcast(self, batch_shape: Sequence[int] | None = None) -> Self:
         """Expand every leaf to `batch_shape`, for mapping over it or carrying it through `scan`."""
@@ -118,7 +119,7 @@ class Batched:
         parts = _one_part_per_axis(index, batch_shape)
 
         def indexed(x: Array, shape: tuple[int, ...]) -> Array:
-            shared = iter(np.not_equal(shape, batch_shape))
+            shared = map(operator.ne, shape, batch_shape)
             own = (_first(part) if part is not None and next(shared) else part for part in parts)
             return x[tuple(own)]
 
@@ -141,7 +142,7 @@ def _one_part_per_axis(index: Any, batch_shape: tuple[int, ...]) -> list[Any]:
     """Spell out masks and ellipses, and check what JAX would clamp."""
     given = index if isinstance(index, tuple) else (index,)
     parts = [np.asarray(part) if isinstance(part, list) else part for part in given]
-    if not any(isinstance(part, jax.core.Tracer) for part in parts):
+    if not is_traced(parts) and not any(map(jax.export.is_symbolic_dim, batch_shape)):
         np.broadcast_to(False, batch_shape)[tuple(parts)]
     parts = [
         piece

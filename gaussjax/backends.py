@@ -1,13 +1,13 @@
 """See and override which back end runs the kernels."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import jax
+from gaussjax._fusion import plan
+from gaussjax._fusion.explain import Plan, plans_in
 
-from gaussjax._fusion import choice
-
-NAMES = choice.BACKENDS
+NAMES = plan.BACKENDS
 
 
 def chosen(
@@ -17,9 +17,23 @@ def chosen(
 
     `platform` is "cpu", "cuda" or "tpu", and by default that of JAX's default device.
     """
-    name = platform or jax.default_backend()
-    family = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}.get(name, "other")
-    return choice.Target(family, choice.requested.value).choose(size, size, dtype, batch)
+    return plan.Target.named(platform).choose(size, size**2, size**3, batch)
+
+
+def explain(
+    function: Callable[..., Any], *arguments: Any, platform: str | None = None
+) -> list[Plan]:
+    """The plan that each kernel of `jax.jit(function)(*arguments)` gets. Nothing is compiled or run.
+
+    A plan prints as the types of one example, then a line for each stage; its `backends` lists
+    the back end of each stage. Arrays may be given as `jax.ShapeDtypeStruct`s. Other arguments,
+    such as lists of indices, count as constants. `platform` is as for `chosen`.
+
+    >>> g = gj.Gaussian(np.zeros((1000, 8)), np.tile(np.eye(8), (1000, 1, 1)))
+    >>> [plan.backends for plan in gj.backends.explain(gj.entropy, g, platform="cpu")]
+    [['tiled']]
+    """
+    return plans_in(function, arguments, plan.Target.named(platform).platform)
 
 
 def use(name: str | None) -> AbstractContextManager[None]:
@@ -29,4 +43,4 @@ def use(name: str | None) -> AbstractContextManager[None]:
     """
     if name is not None and name not in NAMES:
         raise ValueError(f"unknown back end {name!r}, expected one of {', '.join(NAMES)}")
-    return choice.requested(name)
+    return plan.requested(name)

@@ -21,9 +21,12 @@ from gaussjax.forms.base import require_same_dim
 from gaussjax.forms.cholesky import given_leading, without_noise_pivots
 from gaussjax.linalg import _definite
 from gaussjax.linalg._basic import dot, gram, identity_like, inner, mask_rows, settle, symmetric
-from gaussjax.linalg._triangular import solve_lower, triangularise
+from gaussjax.linalg._triangular import solve_lower, triangularise, triangularise_joint
 from gaussjax.linear import output_rows, predicted, require_model
 from gaussjax.linear_gaussian import LinearGaussian
+
+# From this many states to an output, rotating a factor beats triangularising it again.
+_STATES_PER_OUTPUT = 16
 
 
 def update(
@@ -126,9 +129,14 @@ def _correct(
 def _invert_square_root(
     prior: CholeskyGaussian, model: LinearGaussian, residual: Array
 ) -> _Inverted:
-    top, count = output_rows(prior, model), len(residual)
-    bottom = jnp.pad(prior._root(), ((0, 0), (0, top.shape[1] - prior.dim)))
-    lower = without_noise_pivots(triangularise(jnp.concatenate([top, bottom])))
+    root, count = prior._root(), len(residual)
+    if 0 < _STATES_PER_OUTPUT * count <= prior.dim:
+        joint = triangularise_joint(model.noise._lower(), dot(model.matrix, root), root)
+    else:
+        top = output_rows(prior, model)
+        bottom = jnp.pad(root, ((0, 0), (0, top.shape[1] - prior.dim)))
+        joint = triangularise(jnp.concatenate([top, bottom]))
+    lower = without_noise_pivots(joint)
     evidence = CholeskyGaussian._of(model._mean_at(prior.mean), lower[:count, :count])
     gain = solve_lower(evidence.scale_tril, lower[count:, :count].T, transpose=True).T
     return _Inverted(given_leading(lower, prior.mean, residual), evidence, gain)

@@ -64,18 +64,22 @@ def condition(
 
 def _condition(with_log_prob: bool, g: AnyGaussian, by: Split, values: Array) -> Any:
     posterior = g._condition(by, values - take(g.mean, by.chosen))
-    return (posterior, g._marginal(by.chosen)._log_prob(values)) if with_log_prob else posterior
+    return (
+        (posterior, g._marginal(by.chosen, by.rest)._log_prob(values))
+        if with_log_prob
+        else posterior
+    )
 
 
 def _condition_singular(
     with_log_prob: bool, rtol: float | None, g: AnyGaussian, by: Split, values: Array
 ) -> Any:
     """Condition on a largest independent subset of the given coordinates; it fixes the others."""
-    given, chosen = g._marginal(by.chosen), jnp.asarray(by.chosen, int)
+    given, chosen = g._marginal(by.chosen, by.rest), jnp.asarray(by.chosen, int)
     support = given._support(rtol)
     observed = jnp.zeros(g.dim, bool).at[chosen].set(support.is_free)
     posterior = _condition_masked(False, g, g.mean.at[chosen].set(values), observed)
-    posterior = nan_unless(all_finite(support.spread), posterior._marginal(by.rest))
+    posterior = nan_unless(all_finite(support.spread), posterior._marginal(by.rest, by.chosen))
     return (posterior, singular_log_prob(rtol, given, values)) if with_log_prob else posterior
 
 
@@ -127,4 +131,4 @@ def marginal(g: G, keep: IndexLike) -> G:
 
 
 def _marginal(g: AnyGaussian, by: Split) -> AnyGaussian:
-    return g._marginal(by.chosen)._tidied()
+    return g._marginal(by.chosen, by.rest)._tidied()

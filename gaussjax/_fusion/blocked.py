@@ -1,22 +1,36 @@
 """Factorisations and solves too large for one thread, from kernels on blocks and products."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax._fusion.program import Step
-
-LARGEST = 64
+from gaussjax._fusion.ir.program import Step, flatten, trace
 
 
 class Blocked:
-    """`launch(function, matrices)` runs a function of one block on a batch of them."""
+    """For matrices of these `sizes`; `run(program, matrices, batch)` takes a batch of blocks."""
 
-    def __init__(self, launch: Callable[..., Any], block: int) -> None:
-        self._launch, self._block = launch, block
+    def __init__(self, run: Callable[..., Any], block: int, sizes: range) -> None:
+        self._run, self._block, self._sizes = run, block, sizes
+        self._launch = jax.jit(self._on_each, static_argnums=0)
+
+    def takes(self, step: Step, operands: Sequence[Array]) -> bool:
+        is_plain = step.primitive.name != "qr" and not step.params.get("unit_diagonal")
+        return is_plain and bool(self._sizes) and operands[0].shape[-1] in self._sizes
+
+    def _on_each(self, function: Callable[[Array], Array], blocks: Array) -> Array:
+        batch, block = (
+            math.prod(blocks.shape[:-2]),
+            jax.ShapeDtypeStruct(blocks.shape[-2:], blocks.dtype),
+        )
+        program = flatten(trace(lambda a: [function(a)], [block]))
+        return self._run(program, [blocks.reshape(batch, *block.shape)], batch)[0].reshape(
+            blocks.shape
+        )
 
     @jax.default_matmul_precision("highest")
     def run(self, step: Step, a: Array, b: Array | None = None) -> Array:

@@ -3,7 +3,6 @@
 The arithmetic is `ScalarProgram`'s, as in the portable back end; this file only loads and stores.
 """
 
-import importlib
 import itertools
 import math
 import threading
@@ -15,12 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gaussjax._fusion.program import Program, shape_of, size_of
-from gaussjax._fusion.scalars import ScalarProgram
-
-_PALLAS = "jax.pallas" if jax.__version_info__ >= (0, 12, 1) else "jax.experimental.pallas"
-pl = importlib.import_module(_PALLAS)
-plgpu = importlib.import_module(f"{_PALLAS}.mosaic_gpu")
+from gaussjax._fusion._jax import pallas_modules
+from gaussjax._fusion.ir.program import Program, shape_of, size_of
+from gaussjax._fusion.ir.scalars import ScalarProgram, apply_in_jax
 
 _THREADS = 128
 _INTERPRETER_LOCK = threading.Lock()
@@ -29,6 +25,7 @@ _SHARED_MEMORY_BYTES = 220 * 1024
 
 def run(program: Program, arguments: Sequence[Array], batch: int, platform: str) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
+    pl, plgpu = pallas_modules()
     dtype, count, rows = program.dtype, len(arguments), max(batch, _THREADS)
     widths = [size_of(atom) for atom in (*program.inputs, *program.outputs)]
     tables = [_as_table(x, width, dtype) for x, width in zip(arguments, widths, strict=False)]
@@ -45,15 +42,15 @@ def run(program: Program, arguments: Sequence[Array], batch: int, platform: str)
         staged = dict(zip(staging, refs[len(widths) :], strict=True))
         near = [staged.get(i, ref) for i, ref in enumerate(far)]
 
-        def load(argument: int, index: tuple[int, ...]) -> Array:
+        def load(argument: int, position: int) -> Array:
             atom = program.inputs[argument]
-            entry = _load(near[argument].at[:, int(np.ravel_multi_index(index, shape_of(atom)))])
+            entry = _load(near[argument].at[:, position])
             return entry != 0 if atom.aval.dtype == bool else entry
 
         for i in filter(lambda i: i < count, staged):
             _copy(far[i], near[i], widths[i])
         plgpu.commit_smem()  # a barrier for the block's threads
-        for ref, entries in zip(near[count:], arithmetic.evaluate(load), strict=True):
+        for ref, entries in zip(near[count:], arithmetic.evaluate(load, apply_in_jax), strict=True):
             for column, entry in enumerate(entries):
                 ref[:, column] = _as_floats(entry, dtype)
         plgpu.commit_smem()
@@ -116,6 +113,7 @@ def _copy(source: Any, target: Any, width: int) -> None:
         target[...] = _load(source)
         return
     # Mosaic stores to a padded table only one entry per thread at a time.
+    pl, _ = pallas_modules()
     columns = math.gcd(width, _THREADS)
     rows = _THREADS // columns
     for row, column in itertools.product(range(0, _THREADS, rows), range(0, width, columns)):
@@ -124,11 +122,13 @@ def _copy(source: Any, target: Any, width: int) -> None:
 
 
 def _load(ref: Any) -> Array:
+    _, plgpu = pallas_modules()
     return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1), optimized=False)
 
 
 def _as_floats(entry: Any, dtype: np.dtype) -> Array:
     if not isinstance(entry, Array):
+        _, plgpu = pallas_modules()
         constant = jnp.full((_THREADS,), entry, dtype)
         return plgpu.layout_cast(constant, plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1))
     return jnp.where(entry, dtype.type(1), dtype.type(0)) if entry.dtype == bool else entry

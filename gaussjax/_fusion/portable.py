@@ -3,23 +3,35 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gaussjax._fusion import scalars, slabs
-from gaussjax._fusion.program import Program, shape_of
-
-# Entry by entry, XLA fuses a program into a few kernels, but compiles it slowly past this size.
-_LARGEST_ENTRYWISE = 8
+from gaussjax._fusion import slabs
+from gaussjax._fusion.ir.program import Program, shape_of
+from gaussjax._fusion.ir.scalars import ScalarProgram, apply_in_jax
 
 
-def run(program: Program, arguments: Sequence[Array], batch: int) -> list[Array]:
+def run(
+    program: Program, arguments: Sequence[Array], batch: int, is_entrywise: bool
+) -> list[Array]:
     """Results start with an axis of `batch`, as does each argument that is not shared."""
-    entrywise = max(
-        program.largest_matrix, program.largest_argument
-    ) <= _LARGEST_ENTRYWISE and scalars.supports(program)
-    evaluate = scalars.evaluate if entrywise else slabs.evaluate
+    evaluate = _entry_by_entry if is_entrywise else slabs.evaluate
     batch_last = [
         jnp.moveaxis(x, 0, -1) if x.ndim > len(shape_of(atom)) else x
         for x, atom in zip(arguments, program.inputs, strict=True)
     ]
     return [jnp.moveaxis(x, -1, 0) for x in evaluate(program, batch_last, batch)]
+
+
+def _entry_by_entry(program: Program, arguments: Sequence[Array], lanes: int) -> list[Array]:
+    def load(argument: int, position: int) -> Array:
+        index = np.unravel_index(position, shape_of(program.inputs[argument]))
+        return jnp.broadcast_to(arguments[argument][tuple(map(int, index))], (lanes,))
+
+    outputs = ScalarProgram(program).evaluate(load, apply_in_jax)
+    return [
+        jnp.stack([jnp.broadcast_to(entry, (lanes,)) for entry in entries]).reshape(
+            *shape_of(atom), lanes
+        )
+        for entries, atom in zip(outputs, program.outputs, strict=True)
+    ]

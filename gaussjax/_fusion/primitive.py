@@ -5,21 +5,21 @@ Derivatives of a kernel are kernels, so a backward pass is fused like a forward 
 """
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
 
-from gaussjax._fusion import choice, dispatch, library, sharding, stages
-from gaussjax._fusion.kernel import Kernel, pick
-from gaussjax._fusion.program import Shape
+from gaussjax._fusion import sharding
+from gaussjax._fusion._jax import ad, batching, core, is_exporting, mlir, partial_eval
+from gaussjax._fusion.execute import execute
+from gaussjax._fusion.ir.kernel import Kernel, repeats
+from gaussjax._fusion.ir.program import pick
+from gaussjax._fusion.ir.pullback import pull_back, times
+from gaussjax._fusion.plan import Target, requested
 
 fused_p = core.Primitive("gaussjax_fused")
 fused_p.multiple_results = True
@@ -45,11 +45,11 @@ def fuse(function: Callable[..., Any], arguments: Any, event_ndims: Sequence[int
     pairs = list(zip(leaves, ranks, strict=True))
     kernel = Kernel.of(flat, (jax.ShapeDtypeStruct(x.shape[r:], x.dtype) for x, r in pairs))
     aligned = [jax.lax.expand_dims(x, range(max(ranks) - rank)) for x, rank in pairs]
-    results = _launch(aligned, kernel=kernel, backend=choice.requested.value)
+    results = _launch(aligned, kernel, requested.value)
     return jax.tree.unflatten(result_structure, results)
 
 
-def _launch(arguments: Sequence[Any], *, kernel: Kernel, backend: str | None) -> list[Array]:
+def _launch(arguments: Sequence[Any], kernel: Kernel, backend: str | None) -> list[Array]:
     def bind(kernel: Kernel, arguments: Sequence[Array]) -> list[Array]:
         return fused_p.bind(*arguments, kernel=kernel, backend=backend)
 
@@ -64,13 +64,10 @@ def _run_alone(*arguments: Array, **params: Any) -> list[Array]:
 
 @fused_p.def_abstract_eval
 def _result_types(*avals: Any, kernel: Kernel, backend: str | None) -> list[Any]:
-    shapes = kernel.batch_shapes(avals)
-    shared = (1,) * len(shapes[0])
+    shapes = kernel.result_shapes(kernel.batch_shapes(avals))
     return [
-        sharding.type_like(
-            avals, np.broadcast_shapes(shared, *pick(shapes, sources)) + out.shape, out.dtype
-        )
-        for sources, out in zip(kernel.sources, kernel.traced.out_avals, strict=True)
+        sharding.type_like(avals, shape + out.shape, out.dtype)
+        for shape, out in zip(shapes, kernel.traced.out_avals, strict=True)
     ]
 
 
@@ -97,9 +94,15 @@ def _jvp(
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     derivative, moved = kernel.tangent(moving)
     if moved:
-        pushed = _launch([*primals, *pick(tangents, moving)], kernel=derivative, **params)
-        for i, tangent, sources in zip(moved, pushed, derivative.sources, strict=True):
-            if max(sources, default=0) >= len(primals):
+        operands = [*primals, *pick(tangents, moving)]
+        pushed = _launch(operands, derivative, **params)
+        full, own = (
+            k.term_shapes(k.batch_shapes(xs))
+            for k, xs in ((kernel, primals), (derivative, operands))
+        )
+        for n, i in enumerate(moved):
+            if max(derivative.sources[n], default=0) >= len(primals):
+                tangent = times(repeats(own[n], full[i], kernel.sums[i]), pushed[n])
                 result_tangents[i] = sharding.broadcast_like(tangent, results[i])
     return results, result_tangents
 
@@ -107,33 +110,15 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Any], *arguments: Any, kernel: Kernel, **params: Any
 ) -> list[Array | None]:
-    linear = tuple(i for i, x in enumerate(arguments) if ad.is_undefined_primal(x))
-    outputs = tuple(i for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero))
-    pulled: list[Array | None] = [None] * len(arguments)
-    if not outputs:
-        return pulled
-    avals = [x.aval if i in linear else jax.typeof(x) for i, x in enumerate(arguments)]
-    shapes = kernel.batch_shapes(avals)
-    if not _pulls_back_per_example(kernel, shapes, linear, outputs):
-        # As one large example, whose sums over the batch are matrix products.
-        kernel = Kernel.of(library.vectorise(kernel, shapes, kernel.sources), avals)
-    operands = [x for i, x in enumerate(arguments) if i not in linear] + pick(cotangents, outputs)
-    results = _launch(operands, kernel=kernel.transpose(linear, outputs), **params)
-    for i, result in zip(linear, results, strict=True):
-        shared = tuple(axis for axis, length in enumerate(shapes[i]) if length == 1)
-        pulled[i] = jnp.broadcast_to(result.sum(shared, keepdims=True), avals[i].shape)
-    return pulled
-
-
-def _pulls_back_per_example(
-    kernel: Kernel, shapes: list[Shape], linear: Sequence[int], outputs: Sequence[int]
-) -> bool:
-    """Whether one cotangent per example is right, and no larger than the batch already is."""
-    full = np.broadcast_shapes(*shapes)
-    sizes = [math.prod(aval.shape) for aval in kernel.traced.in_avals]
-    return dispatch.is_cheap_to_expand(sizes, shapes, linear) and all(
-        np.broadcast_shapes(*pick(shapes, kernel.sources[i])) == full for i in outputs
-    )
+    fixed = {i: x for i, x in enumerate(arguments) if not ad.is_undefined_primal(x)}
+    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+    avals = [jax.typeof(x) if i in fixed else x.aval for i, x in enumerate(arguments)]
+    launch = functools.partial(_launch, **params)
+    pulled = pull_back(launch, kernel, kernel.batch_shapes(avals), fixed, given) if given else {}
+    return [
+        jnp.broadcast_to(pulled[i], aval.shape) if i in pulled else None
+        for i, aval in enumerate(avals)
+    ]
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
@@ -150,16 +135,9 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEq
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, kernel: Kernel, backend: str | None) -> Any:
-    def relaunch(function: Callable[..., Any], *matrices: Array) -> Any:
-        with choice.requested(backend):
-            return fuse(function, matrices, [2] * len(matrices))
-
-    def run(*arguments: Array) -> list[Array]:
-        target = choice.Target(platform, backend)
-        return stages.run(
-            kernel.program, arguments, kernel.batch_shapes(arguments), target, relaunch
-        )
-
+    # An exported program runs in processes that lack our kernels.
+    target = Target(platform, "library" if is_exporting(ctx) else backend)
+    run = functools.partial(execute, kernel, target)
     try:
         return sharding.lower_per_device(run, kernel, ctx, operands)
     except Exception as error:

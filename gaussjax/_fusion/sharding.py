@@ -1,17 +1,16 @@
 """Gives each device its own part of a sharded batch, so that kernels never communicate."""
 
-import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, P
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.interpreters import mlir
 
-from gaussjax._fusion.kernel import Kernel, pick
-from gaussjax._fusion.program import Shape
+from gaussjax._fusion import _jax
+from gaussjax._fusion.ir.kernel import Kernel
+from gaussjax._fusion.ir.program import Shape, pick
 
 Bind = Callable[[Kernel, Sequence[Array]], list[Array]]
 
@@ -21,14 +20,14 @@ def on_local_arrays(bind: Bind, kernel: Kernel, arguments: Sequence[Array]) -> l
     types = [jax.typeof(x) for x in arguments]
     if not any(any(aval.sharding.spec) for aval in types):
         return _with_equal_variation(bind, kernel, arguments)
-    in_specs, out_specs = _specs(kernel, types)
     mesh = next(aval.sharding.mesh for aval in types if any(aval.sharding.spec))
+    in_specs, out_specs, summed_over = _specs(kernel, mesh, types)
     placed = [
         jax.reshard(x, jax.NamedSharding(mesh, spec))
         for x, spec in zip(arguments, in_specs, strict=True)
     ]
     return jax.shard_map(
-        lambda *local: _with_equal_variation(bind, kernel, local),
+        lambda *local: _totals(_with_equal_variation(bind, kernel, local), summed_over),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
@@ -36,8 +35,13 @@ def on_local_arrays(bind: Bind, kernel: Kernel, arguments: Sequence[Array]) -> l
     )(*placed)
 
 
-def _specs(kernel: Kernel, arguments: Sequence[Any]) -> tuple[tuple[P, ...], list[P]]:
-    """Each batch axis split as the first argument that splits it; examples stay whole."""
+def _specs(
+    kernel: Kernel, mesh: Any, arguments: Sequence[Any]
+) -> tuple[tuple[P, ...], list[P], list[Any]]:
+    """Each batch axis split evenly, as the first argument that splits it; examples stay whole.
+
+    It gives the specs of arguments and results, and the mesh axes that each result is summed over.
+    """
     shapes = kernel.batch_shapes(arguments)
     splits: list[Any] = [None] * len(shapes[0])
     taken: set[str] = set()
@@ -45,18 +49,29 @@ def _specs(kernel: Kernel, arguments: Sequence[Any]) -> tuple[tuple[P, ...], lis
         spec = getattr(argument.sharding, "spec", ())
         for axis, names in enumerate(tuple(spec)[: len(splits)]):
             group = set(jax.tree.leaves(names))
-            if group and splits[axis] is None and not group & taken:
+            is_even = argument.shape[axis] % math.prod(mesh.shape[name] for name in group) == 0
+            if group and is_even and splits[axis] is None and not group & taken:
                 splits[axis], taken = names, taken | group
 
-    def spec_for(parts: Sequence[Shape]) -> P:
-        return P(
-            *(s if any(p[axis] != 1 for p in parts) else None for axis, s in enumerate(splits))
-        )
+    def spec_for(shape: Shape) -> P:
+        return P(*(split if n != 1 else None for split, n in zip(splits, shape, strict=True)))
 
+    summed_over = [
+        tuple(jax.tree.leaves([splits[axis] for axis in axes if term[axis] != 1]))
+        for axes, term in zip(kernel.sums, kernel.term_shapes(shapes), strict=True)
+    ]
     return (
-        tuple(spec_for([shape]) for shape in shapes),
-        [spec_for(pick(shapes, sources)) for sources in kernel.sources],
+        tuple(map(spec_for, shapes)),
+        list(map(spec_for, kernel.result_shapes(shapes))),
+        summed_over,
     )
+
+
+def _totals(results: Sequence[Array], summed_over: Sequence[Any]) -> list[Array]:
+    return [
+        jax.lax.psum(x, names) if names else x
+        for x, names in zip(results, summed_over, strict=True)
+    ]
 
 
 def _with_equal_variation(bind: Bind, kernel: Kernel, arguments: Sequence[Array]) -> list[Array]:
@@ -74,11 +89,10 @@ def _with_equal_variation(bind: Bind, kernel: Kernel, arguments: Sequence[Array]
     return [results[i] for i in range(len(needed))]
 
 
-def type_like(avals: Sequence[Any], shape: Shape, dtype: Any) -> jax.core.ShapedArray:
+def type_like(avals: Sequence[Any], shape: Shape, dtype: Any) -> Any:
     """The type of a result that lives where the arguments do."""
     model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
-    sharding = jax.NamedSharding(model.sharding.mesh, P())
-    return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=model.mat)
+    return _jax.array_type(shape, dtype, model)
 
 
 def broadcast_like(x: Array, model: Array) -> Array:
@@ -89,57 +103,35 @@ def lower_per_device(
     run: Callable[..., list[Array]], kernel: Kernel, ctx: Any, operands: Sequence[Any]
 ) -> Any:
     """Lower `run`; where the compiler chooses the shardings, it runs once on each shard."""
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     shapes = kernel.batch_shapes(ctx.avals_in)
     mesh = ctx.avals_out[0].sharding.mesh
     mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
-    may_be_split = devices > 1 and (mesh.empty or mesh.auto_axes)
+    may_be_split = _jax.device_count(ctx) > 1 and (mesh.empty or mesh.auto_axes)
     if may_be_split and any(length > 1 for shape in shapes for length in shape):
-        run, ctx = _partitioned(run, kernel, shapes), _with_mesh(ctx, mesh, devices)
-    plain = {
-        name: [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, name)]
-        for name in ("avals_in", "avals_out")
-    }
-    return mlir.lower_fun(run, multiple_results=True)(ctx.replace(**plain), *operands)
-
-
-def _with_mesh(ctx: Any, mesh: Any, count: int) -> Any:
-    """`custom_partitioning` reads shardings against a mesh, of which only the shape matters.
-
-    JAX supplies one only if it meets that primitive before lowering.
-    """
-    if mesh.empty:
-        halvings = (count & -count).bit_length() - 1
-        sizes = (*[2] * halvings, count >> halvings)
-        mesh = jax.sharding.AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes))))
-    stand_ins = tuple(jax.devices(ctx.module_context.get_backend())[:count])
-    axes = dataclasses.replace(
-        ctx.module_context.axis_context, device_assignment=stand_ins, abstract_mesh=mesh
-    )
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+        run, ctx = _partitioned(run, kernel, shapes), _jax.with_mesh(ctx, mesh)
+    return _jax.lower_on_plain_arrays(run, ctx, operands)
 
 
 def _partitioned(run: Callable[..., Any], kernel: Kernel, shapes: list[Shape]) -> Any:
     def partition(mesh: Any, arguments: Sequence[Any], results: Any) -> Any:
-        in_specs, out_specs = _specs(kernel, arguments)
+        in_specs, out_specs, summed_over = _specs(kernel, mesh, arguments)
         place = lambda spec: jax.NamedSharding(mesh, spec)  # noqa: E731
-        return mesh, run, list(map(place, out_specs)), tuple(map(place, in_specs))
+        on_shard = lambda *local: _totals(run(*local), summed_over)  # noqa: E731
+        return mesh, on_shard, list(map(place, out_specs)), tuple(map(place, in_specs))
 
-    def factors(name: str, parts: Sequence[Shape], event: Any) -> str:
-        batch = [
-            f"batch{axis}" if any(part[axis] != 1 for part in parts) else f"{name}_shared{axis}"
-            for axis in range(len(shapes[0]))
+    def factors(name: str, batches: Sequence[Shape], events: Sequence[Any]) -> str:
+        arrays = [
+            [
+                f"batch{axis}" if n != 1 else f"{name}{i}_shared{axis}"
+                for axis, n in enumerate(batch)
+            ]
+            + [f"{name}{i}_event{axis}" for axis in range(event.ndim)]
+            for i, (batch, event) in enumerate(zip(batches, events, strict=True))
         ]
-        return " ".join(batch + [f"{name}_event{axis}" for axis in range(event.ndim)])
+        return ", ".join(map(" ".join, arrays))
 
-    traced = kernel.traced
-    inputs = [factors(f"in{i}", [shapes[i]], aval) for i, aval in enumerate(traced.in_avals)]
-    outputs = [
-        factors(f"out{i}", pick(shapes, kernel.sources[i]), aval)
-        for i, aval in enumerate(traced.out_avals)
-    ]
-    partitioned = custom_partitioning(lambda *arguments: run(*arguments))
-    partitioned.def_partition(
-        partition, sharding_rule=f"{', '.join(inputs)} -> {', '.join(outputs)}"
-    )
+    inputs = factors("in", shapes, kernel.traced.in_avals)
+    outputs = factors("out", kernel.result_shapes(shapes), kernel.traced.out_avals)
+    partitioned = _jax.custom_partitioning(lambda *arguments: run(*arguments))
+    partitioned.def_partition(partition, sharding_rule=f"{inputs} -> {outputs}")
     return partitioned

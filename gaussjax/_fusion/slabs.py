@@ -1,6 +1,5 @@
 """Evaluates a program on batch-last arrays, a whole row or matrix of lanes at a time."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
-from gaussjax._fusion.branches import any_example_p
-from gaussjax._fusion.program import Program, Step, bind, shape_of, size_of, variables
-from gaussjax._fusion.scalars import ELEMENTWISE
-from gaussjax._fusion.unrolled import EXPANSIONS, Style
+from gaussjax._fusion.ir.branches import any_example_p
+from gaussjax._fusion.ir.program import Program, Step, bind, shape_of, size_of, variables
+from gaussjax._fusion.ir.table import Kind, kind_of
+from gaussjax._fusion.ir.unrolled import EXPANSIONS
 
 _VIEWS = {"transpose", "slice", "squeeze", "reshape", "broadcast_in_dim", "split", "unstack"}
 _JOINS = {"concatenate", "stack", "pad"}
@@ -41,24 +39,10 @@ _MOVES: dict[str, Callable[[Any, int], dict[str, Any]]] = {
 }
 
 
-def keep(x: Array) -> Array:
-    """Store `x` in row-major order; left alone, XLA recomputes it and undoes our transposes."""
-    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+_keep = lax.optimization_barrier  # left alone, XLA would compute a value again for each reader
 
 
-def to_batch_last(x: Array) -> Array:
-    """As a transpose of two axes, for which XLA has a vectorised kernel."""
-    return keep(x.reshape(len(x), -1).T).reshape(*x.shape[1:], len(x))
-
-
-def to_batch_first(x: Array) -> Array:
-    lanes = x.shape[-1]
-    return keep(x.reshape(-1, lanes)).T.reshape(lanes, *x.shape[:-1])
-
-
-def evaluate(
-    program: Program, arguments: Sequence[Array], lanes: int, most_unrolled: float = math.inf
-) -> list[Array]:
+def evaluate(program: Program, arguments: Sequence[Array], lanes: int) -> list[Array]:
     """Arguments and results end in an axis of `lanes`; an argument without one is shared."""
     worth_keeping = _worth_keeping(program)
 
@@ -69,15 +53,13 @@ def evaluate(
         return lax.broadcast_in_dim(value, (*shape, lanes), range(len(shape)))
 
     def on_lanes(step: Step, operands: list[Any], axes: list[int | None]) -> Sequence[Array]:
-        name = step.primitive.name
-        if _is_large_product(step):
-            return [_batch_first_product(step, operands, axes)]
-        if name not in EXPANSIONS and name not in ELEMENTWISE and name not in _MOVES:
+        name, is_elementwise = step.primitive.name, kind_of(step) is Kind.ELEMENTWISE
+        if name not in EXPANSIONS and not is_elementwise and name not in _MOVES:
             return jax.vmap(lambda *xs: bind(step, xs), axes, -1)(*operands)
         widened = list(map(with_lanes, operands, step.invars))
         if name in EXPANSIONS:
-            return EXPANSIONS[name](step, Style(keep, most_unrolled), *widened)
-        if name in ELEMENTWISE:
+            return EXPANSIONS[name](step, _keep, *widened)
+        if is_elementwise:
             shape = (*shape_of(step.outvars[0]), lanes)
             return bind(step, [jnp.broadcast_to(x, shape) for x in widened])
         step = step.replace(params={**step.params, **_MOVES[name](step.params, lanes)})
@@ -91,21 +73,9 @@ def evaluate(
         if step.primitive is any_example_p:
             return [jnp.any(operands[0])]
         results = zip(on_lanes(step, operands, axes), step.outvars, strict=True)
-        return [keep(value) if atom in worth_keeping else value for value, atom in results]
+        return [_keep(value) if atom in worth_keeping else value for value, atom in results]
 
     return list(map(with_lanes, program.run(arguments, rule), program.outputs))
-
-
-def _is_large_product(step: Step) -> bool:
-    """Unrolled products run at the speed of the cache, so large ones repay their transposes."""
-    sizes = [size_of(atom) for atom in (*step.invars, *step.outvars)]
-    return step.primitive.name == "dot_general" and math.sqrt(math.prod(sizes)) > 8 * sum(sizes)
-
-
-def _batch_first_product(step: Step, factors: list[Array], axes: list[int | None]) -> Array:
-    first = [keep(to_batch_first(x)) if axis else x for x, axis in zip(factors, axes, strict=True)]
-    (product,) = jax.vmap(lambda *xs: bind(step, xs), [axis and 0 for axis in axes])(*first)
-    return to_batch_last(keep(product))
 
 
 def _worth_keeping(program: Program) -> set[Any]:

@@ -74,7 +74,7 @@ class AnyGaussian(Batched, ABC):
         """Some F with F Fᵀ = Σ, which may be singular."""
 
     @abstractmethod
-    def _marginal(self, keep: Coordinates) -> Self: ...
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self: ...
 
     @abstractmethod
     def _restrict(self, observed: Array) -> Self:

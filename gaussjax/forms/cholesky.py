@@ -114,7 +114,7 @@ class CholeskyGaussian(AnyGaussian):
     def _quadratic(self, b: Array) -> Array:
         return jnp.sum(jnp.square(self._whiten(b)))
 
-    def _marginal(self, keep: Coordinates) -> Self:
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
         return self._of(take(self.mean, keep), self._reordered(keep))
 
     def _reordered(self, order: Coordinates) -> Array:

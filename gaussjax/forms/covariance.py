@@ -86,7 +86,7 @@ class Gaussian(AnyGaussian):
     def _factor_and_diagonal(self) -> tuple[Array, None]:
         return _definite.cholesky(self._covariance()), None
 
-    def _marginal(self, keep: Coordinates) -> Self:
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
         return self._of(take(self.mean, keep), take(self.cov, keep, keep))
 
     def _tidied(self) -> Self:
@@ -96,8 +96,8 @@ class Gaussian(AnyGaussian):
         return self._replace(cov=restrict(observed, self.cov))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        block, cross, corner = blocks(self.cov, by.chosen)
-        mean = separate(self.mean, by.chosen)[1]
+        block, cross, corner = blocks(self.cov, by.chosen, by.rest)
+        mean = separate(self.mean, by.chosen, by.rest)[1]
         return self._eliminate(mean, symmetric(block), cross, corner, residual)
 
     def _condition_masked(self, observed: Array, residual: Array) -> Self:

@@ -69,17 +69,17 @@ class DiagonalGaussian(AnyGaussian):
     def _factor_and_diagonal(self) -> tuple[Array, Array]:
         return jnp.zeros((self.dim, 0), self.dtype), self.variance
 
-    def _marginal(self, keep: Coordinates) -> Self:
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
         return self._of(take(self.mean, keep), take(self.variance, keep))
 
     def _restrict(self, observed: Array) -> Self:
         return self._replace(variance=jnp.where(observed, self.variance, 1))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        rest = self._marginal(by.rest)
+        rest = self._marginal(by.rest, by.chosen)
         return self._of(
             _unless_nan(residual, rest.mean),
-            self._marginal(by.chosen)._if_invertible(rest.variance),
+            self._marginal(by.chosen, by.rest)._if_invertible(rest.variance),
         )
 
     def _condition_masked(self, observed: Array, residual: Array) -> Self:

@@ -152,7 +152,7 @@ class LowRankGaussian(AnyGaussian):
     def _factor_and_diagonal(self) -> tuple[Array, Array]:
         return self.factor, self.diag
 
-    def _marginal(self, keep: Coordinates) -> Self:
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
         return self._of(take(self.mean, keep), take(self.factor, keep), take(self.diag, keep))
 
     def _restrict(self, observed: Array) -> Self:
@@ -160,8 +160,8 @@ class LowRankGaussian(AnyGaussian):
         return self._replace(factor=factor, diag=jnp.where(observed, self.diag, 1))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        rest = self._marginal(by.rest)
-        shift, root = self._marginal(by.chosen)._through_latents(rest.factor, residual)
+        rest = self._marginal(by.rest, by.chosen)
+        shift, root = self._marginal(by.chosen, by.rest)._through_latents(rest.factor, residual)
         return self._of(rest.mean + shift, root, rest.diag)
 
     def _condition_masked(self, observed: Array, residual: Array) -> Self:

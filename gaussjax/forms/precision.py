@@ -85,12 +85,12 @@ class PrecisionGaussian(AnyGaussian):
     def _root(self) -> Array:
         return self._colour(identity_like(self.precision))
 
-    def _marginal(self, keep: Coordinates) -> Self:
-        kept, cross, dropped = blocks(self.precision, keep)
-        return self._of(take(self.mean, keep), _definite.schur(symmetric(dropped), cross.T, kept))
+    def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
+        kept, cross, other = blocks(self.precision, keep, dropped)
+        return self._of(take(self.mean, keep), _definite.schur(symmetric(other), cross.T, kept))
 
     def _condition(self, by: Split, residual: Array) -> Self:
-        _, cross, rest = blocks(self.precision, by.chosen)
+        _, cross, rest = blocks(self.precision, by.chosen, by.rest)
         rest = symmetric(rest)
         mean = take(self.mean, by.rest) - _definite.solve(rest, inner(cross, residual))
         return self._of(mean, nan_unless(_definite.is_definite(rest), rest))

@@ -66,7 +66,7 @@ def schur_complement(a: ArrayLike, indices: IndexLike) -> Array:
 
 
 def _schur_complement(a: Array, by: Split) -> Array:
-    block, cross, corner = blocks(a, by.chosen)
+    block, cross, corner = blocks(a, by.chosen, by.rest)
     complement = settled_schur(symmetric(block), cross, corner)
     return nan_unless(are_variances(diagonal(complement)), complement)
 
@@ -78,5 +78,5 @@ def block_inverse(a: ArrayLike, indices: IndexLike) -> tuple[Array, Array, Array
 
 
 def _block_inverse(a: Array, by: Split) -> tuple[Array, ...]:
-    block, cross, corner = blocks(_definite.inverse(symmetric(a)), by.chosen)
+    block, cross, corner = blocks(_definite.inverse(symmetric(a)), by.chosen, by.rest)
     return corner, cross.T, block

@@ -6,9 +6,9 @@ Each one factorises for itself; a fused kernel merges the repeats into one elimi
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core.primitives import cholesky_p
 
 from gaussjax._fusion import if_shared
+from gaussjax._fusion._jax import cholesky_p
 from gaussjax._operation import nan_unless
 from gaussjax.linalg._basic import diagonal, dot, epsilon, identity_like, inner, symmetric
 from gaussjax.linalg._triangular import log_abs_det, solve_lower

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax._fusion import rarely
+from gaussjax._fusion import in_any_example, rarely
 from gaussjax._operation import nan_unless
 from gaussjax.linalg import _definite
 from gaussjax.linalg._basic import (
@@ -84,16 +84,17 @@ def _pivoted_root(cov: Array) -> tuple[Array, Array]:
     The second suits a posterior, whose rounding errors have the size of a prior we never see.
     """
     variance = jnp.maximum(diagonal(cov), 0)
-    scales = jnp.stack([deviations(variance), jnp.full_like(variance, jnp.sqrt(variance.max()))])
-    roots, pivots = jax.vmap(_pivoted_cholesky, (None, 0, None))(cov, scales, default_rtol(cov) / 8)
 
-    def fits(attempt: int) -> Array:
-        error = jnp.abs(cov - dot(roots[attempt], roots[attempt].T))
-        allowed = jnp.outer(scales[attempt], scales[attempt])
-        return jnp.all(error <= (1, 8)[attempt] * math.sqrt(epsilon(cov)) * allowed)
+    def attempt(scale: Array, slack: float) -> tuple[Array, Array, Array]:
+        root, pivots = _pivoted_cholesky(cov, scale, default_rtol(cov) / 8)
+        allowed = slack * math.sqrt(epsilon(cov)) * jnp.outer(scale, scale)
+        return root, pivots, jnp.all(jnp.abs(cov - dot(root, root.T)) <= allowed)
 
-    root = nan_unless(fits(0) | fits(1), jnp.where(fits(0), roots[0], roots[1]))
-    return root, jnp.where(fits(0), pivots[0], pivots[1])
+    first, largest = attempt(deviations(variance), 1), jnp.sqrt(variance.max())
+    root, pivots, fits = rarely(
+        ~first[2], lambda: attempt(jnp.full_like(variance, largest), 8), first
+    )
+    return nan_unless(fits, root), pivots
 
 
 def _pivoted_cholesky(cov: Array, scale: Array, rtol: float) -> tuple[Array, Array]:
@@ -102,23 +103,27 @@ def _pivoted_cholesky(cov: Array, scale: Array, rtol: float) -> tuple[Array, Arr
     scaled = cov / scale[:, None] / scale[None]
 
     def eliminate(state: Arrays) -> Arrays:
-        count, root, pivots, unexplained = state
-        pivot = _first_largest(unexplained)
-        column = (dot(scaled, pivot) - dot(root, dot(pivot, root))) / jnp.sqrt(unexplained.max())
+        count, columns, pivots, unexplained = state
+        is_due, index = unexplained.max() > rtol, _first_largest(unexplained)
+        column = (scaled[index] - dot(columns[:, index], columns)) / jnp.sqrt(unexplained[index])
         # By Cauchy-Schwarz no entry can exceed this, so noise cannot grow.
         limit = jnp.sqrt(jnp.maximum(unexplained + rtol, 0))
-        column = mask_rows(diagonal(cov) > 0, jnp.clip(column, -limit, limit))
-        unexplained = jnp.where(pivot > 0, -jnp.inf, unexplained - column * column)
-        return count + 1, root.at[:, count].set(column), pivots.at[count].set(pivot), unexplained
+        column = mask_rows(is_due & (diagonal(cov) > 0), jnp.clip(column, -limit, limit))
+        pivot = jnp.where(is_due, index, -1)
+        unexplained = jnp.where(jnp.arange(len(cov)) == pivot, -jnp.inf, unexplained - column**2)
+        return count + 1, columns.at[count].set(column), pivots.at[count].set(pivot), unexplained
 
-    start: Arrays = (jnp.array(0), jnp.zeros_like(cov), jnp.zeros_like(cov), diagonal(scaled))
-    _, root, pivots, _ = lax.while_loop(lambda state: state[-1].max() > rtol, eliminate, start)
-    return scale[:, None] * root, pivots
+    # The batch steps together, so that each step writes one row instead of selecting among all.
+    start: Arrays = (jnp.array(0), jnp.zeros_like(cov), jnp.full(len(cov), -1), diagonal(scaled))
+    _, columns, pivots, _ = lax.while_loop(
+        lambda state: in_any_example(state[-1].max() > rtol), eliminate, start
+    )
+    return scale[:, None] * columns.T, jax.nn.one_hot(pivots, len(cov), dtype=cov.dtype)
 
 
 def _first_largest(x: Array) -> Array:
-    """One-hot; near ties go to the first, so that rounding does not reorder the pivots."""
-    return jax.nn.one_hot(jnp.argmax(x >= 0.999 * x.max()), len(x), dtype=x.dtype)
+    """Its index; near ties go to the first, so that rounding does not reorder the pivots."""
+    return jnp.argmax(x >= 0.999 * x.max())
 
 
 class Support(NamedTuple):
@@ -150,7 +155,8 @@ def factor_support(rows: Array, rtol: float | None) -> Support:
 
     def project_out(remainder: Array, _: None) -> tuple[Array, Array]:
         unexplained = jnp.sum(remainder * remainder, axis=1)
-        pivot = jnp.where(unexplained.max() > rtol, _first_largest(unexplained), 0)
+        index = jnp.where(unexplained.max() > rtol, _first_largest(unexplained), -1)
+        pivot = jax.nn.one_hot(index, len(rows), dtype=rows.dtype)
         direction = dot(pivot, remainder) / jnp.sqrt(jnp.maximum(dot(pivot, unexplained), 1e-36))
         remainder -= jnp.outer(dot(remainder, direction), direction)
         return mask_rows(pivot == 0, remainder), pivot

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax.linalg._basic import diagonal, diagonal_matrix, dot, epsilon
+from gaussjax.linalg._basic import deviations, diagonal, diagonal_matrix, dot, epsilon
+
+_MOST_UNROLLED = 8
 
 
 def solve_lower(lower: Array, b: Array, *, transpose: bool = False) -> Array:
@@ -31,6 +33,47 @@ def triangularise(rows: Array) -> Array:
     """The lower-triangular L, with no negative pivot, for which L Lᵀ = rows rowsᵀ."""
     missing = max(len(rows) - rows.shape[1], 0)
     return lq(jnp.pad(rows, ((0, 0), (0, missing))) if missing else rows)[0]
+
+
+def triangularise_joint(corner: Array, top: Array, lower: Array) -> Array:
+    """`triangularise` of [[corner, top], [0, lower]], for triangular `corner` and `lower`.
+
+    With m rows in `top` and d columns, rotations that keep the triangle take O(m d (m + d)).
+    """
+    count, dim = top.shape
+    columns = jnp.concatenate([top, lower]).T
+    pivots = jnp.pad(corner.T, ((0, 0), (0, dim)))
+    if count > _MOST_UNROLLED:
+        columns, pivots = lax.scan(
+            lambda c, x: _rotate(c, *x), columns, (pivots, jnp.arange(count))
+        )
+    else:
+        rotated = []
+        for row, pivot in enumerate(pivots):
+            columns, pivot = _rotate(columns, pivot, row)
+            rotated.append(pivot)
+        pivots = jnp.stack(rotated)
+    joint = jnp.triu(jnp.concatenate([pivots, columns]))
+    return (jnp.where(diagonal(joint) < 0, -1, joint.dtype.type(1))[:, None] * joint).T
+
+
+def _rotate(columns: Array, pivot: Array, row: int | Array) -> tuple[Array, Array]:
+    """Givens rotations of `pivot` with each column, last to first, that zero `row` of the columns.
+
+    They have a closed form: the pivot so far is a sum of the columns so far, weighted by `row`.
+    """
+    both = jnp.concatenate([columns, pivot[None]])
+    weights = both[:, row]
+    lengths = deviations(lax.cumsum(jnp.square(weights), reverse=True))
+    is_zero = lengths == 0
+    inverses = 1 / jnp.where(is_zero, 1, lengths)
+    sums = lax.cumsum(weights[:, None] * both, reverse=True)
+    pivots = jnp.where(is_zero[:, None], pivot[None], inverses[:, None] * sums)
+    cosines, sines = (
+        jnp.where(is_zero[:-1], 1, lengths[1:] * inverses[:-1]),
+        (weights * inverses)[:-1],
+    )
+    return cosines[:, None] * columns - sines[:, None] * pivots[1:], pivots[0]
 
 
 @jax.custom_jvp

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax import backends
-from gaussjax._fusion.branches import any_example_p
+from gaussjax._fusion import in_any_example
 from gaussjax.linalg._basic import diagonal, dot
 from gaussjax.vbpca._algebra import complete_square, pack, packed_outer, unpack
 from gaussjax.vbpca._posterior import Posterior
@@ -64,7 +64,7 @@ def infer(posterior: Posterior, centred: Array, observed: Array | None) -> Laten
         with backends.use("library"):  # too rare to be worth compiling a kernel
             return solve(jnp.where(is_sound[:, None], weights, bearable))[0]
 
-    return lax.cond(any_example_p.bind(~is_sound.all()), repaired, lambda: latents)
+    return lax.cond(in_any_example(~is_sound.all()), repaired, lambda: latents)
 
 
 def _bearable_weights(posterior: Posterior) -> Array:

@@ -1,25 +1,28 @@
 """A traced function of one example, as a flat list of steps that back ends can interpret."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend import core
+
+from gaussjax._fusion._jax import core
 
 Shape: TypeAlias = tuple[int, ...]
 Step: TypeAlias = core.JaxprEqn
 Rule: TypeAlias = Callable[[Step, list[Any]], Sequence[Any]]
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_FACTORISATIONS = ("cholesky", "triangular_solve", "qr")
+DERIVATIVE_RULES = ("custom_jvp_call", "stop_gradient")
 
 
 def bind(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
     """Run one step as JAX would."""
-    results = step.primitive.bind(*operands, **step.params)
+    results = step.primitive.bind(*operands, **step.primitive.get_bind_params(step.params))
     return results if step.primitive.multiple_results else [results]
 
 
@@ -31,8 +34,26 @@ def size_of(atom: Any) -> int:
     return math.prod(shape_of(atom))
 
 
-def longest_axis(arrays: Iterable[Any]) -> int:
-    return max((length for array in arrays for length in array.shape), default=1)
+def longest_axis(atoms: Iterable[Any]) -> int:
+    return max((length for atom in atoms for length in shape_of(atom)), default=1)
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    """Of batch shapes that have equally many axes, whose lengths may be symbolic."""
+    return tuple(next((n for n in axis if n != 1), 1) for axis in zip(*shapes, strict=True))
+
+
+def is_factorisation(step: Step) -> bool:
+    """A factorisation, or a solve by its factor."""
+    return step.primitive.name in _FACTORISATIONS
+
+
+def is_matrix_step(step: Step) -> bool:
+    return is_factorisation(step) or step.primitive.name == "dot_general"
+
+
+def pick(items: Sequence[Any], positions: Iterable[int]) -> list[Any]:
+    return [items[i] for i in positions]
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -94,7 +115,7 @@ class Program:
         shapes = dict(zip(self.inputs, input_shapes, strict=True))
         for step in self.steps:
             if sources := {shapes[v] for v in variables(step.invars) if v in shapes}:
-                shapes.update(dict.fromkeys(step.outvars, np.broadcast_shapes(*sources)))
+                shapes.update(dict.fromkeys(step.outvars, broadcast(sources)))
         return shapes
 
     @cached_property
@@ -103,23 +124,20 @@ class Program:
         return set(variables([*self.outputs, *(v for step in self.steps for v in step.invars)]))
 
     @cached_property
-    def matrix_steps(self) -> list[Any]:
-        """The factorisations, solves and products."""
-        names = ("cholesky", "triangular_solve", "dot_general", "qr")
-        return [step for step in self.steps if step.primitive.name in names]
+    def producers(self) -> dict[Any, Step]:
+        return {result: step for step in self.steps for result in step.outvars}
 
-    @property
-    def factorisations(self) -> list[Any]:
-        """The matrix steps other than products."""
-        return [step for step in self.matrix_steps if step.primitive.name != "dot_general"]
+    @cached_property
+    def sources(self) -> list[frozenset[int]]:
+        """For each output, the positions of the inputs that it depends on."""
+        sources = {atom: frozenset([i]) for i, atom in enumerate(self.inputs)}
 
-    @property
-    def largest_matrix(self) -> int:
-        return longest_axis(v.aval for step in self.matrix_steps for v in step.invars)
+        def union(atoms: Iterable[Any]) -> frozenset[int]:
+            return frozenset().union(*(sources.get(atom, ()) for atom in variables(atoms)))
 
-    @property
-    def largest_argument(self) -> int:
-        return longest_axis(atom.aval for atom in (*self.inputs, *self.outputs))
+        for step in self.steps:
+            sources.update(dict.fromkeys(step.outvars, union(step.invars)))
+        return [union([atom]) for atom in self.outputs]
 
     @property
     def dtype(self) -> np.dtype:
@@ -131,31 +149,36 @@ class Program:
         return f"Program({len(self.steps)} steps)"
 
 
-def flatten(closed: core.ClosedJaxpr) -> Program:
-    """Inline calls, then drop repeated and unused steps.
+@lru_cache(maxsize=64)
+def flatten(closed: core.ClosedJaxpr, kept: Container[str] = ()) -> Program:
+    """Inline calls, other than the `kept` kinds, then drop repeated and unused steps.
 
     Formulas can therefore factorise the same matrix as often as reads best.
     """
-    seen: dict[Any, tuple[Sequence[Any], list[Any]]] = {}
+    steps: dict[Any, Step] = {}
+    constants: dict[Any, Any] = {}
+    known: dict[Any, core.Var] = {}
+
+    def constant(value: Any) -> core.Var:
+        value = np.asarray(value)
+        key = value.dtype, value.shape, value.tobytes()
+        if key not in known:
+            known[key] = core.Var(jax.typeof(value).update(dtype=value.dtype))
+            constants[known[key]] = value
+        return known[key]
 
     def inline(step: Step, operands: list[Any]) -> Sequence[Any]:
         name = step.primitive.name
-        if name in _CALLS:
-            return Program.of(step.params[_CALLS[name]]).run(operands, inline)
-        if name == "stop_gradient":
+        if name in _CALLS and name not in kept:
+            return Program.of(step.params[_CALLS[name]]).run(operands, inline, constant)
+        if name == "stop_gradient" and name not in kept:
             return operands
-        key = (name, tuple(step.params.items()), tuple(map(_identity, operands)))
-        if key not in seen:
-            seen[key] = bind(step, operands), operands  # held so that their ids stay unique
-        return seen[key][0]
+        key = (name, tuple(step.params.items()), *operands)
+        if key not in steps:
+            results = [core.Var(atom.aval) for atom in step.outvars]
+            steps[key] = step.replace(invars=operands, outvars=results)
+        return steps[key].outvars
 
     nested = Program.of(closed)
-    flat = Program.of(trace(lambda *arguments: nested.run(arguments, inline), closed.in_avals))
-    return flat.slice(flat.inputs, flat.outputs)
-
-
-def _identity(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        return id(value)
-    constant = np.asarray(value)
-    return constant.dtype, constant.shape, constant.tobytes()
+    outputs = nested.run(nested.inputs, inline, constant)
+    return Program((), constants, list(steps.values()), ()).slice(nested.inputs, outputs)

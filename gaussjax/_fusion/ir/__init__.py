@@ -1,0 +1,1 @@
+"""Formulas as programs: tracing them, differentiating them, and what their steps mean."""
