@@ -80,4 +80,4 @@ def _expected_gram(g: AnyGaussian, weights: Array | None) -> Array:
     if isinstance(g, LowRankGaussian | DiagonalGaussian):
         diag = weighted_sum(weights, (g.diag if isinstance(g, LowRankGaussian) else g.variance))
         return symmetric(total + diagonal_matrix(diag))
-    return symmetric(total + weighted_sum(weights, g.cov, "ij"))
+    return symmetric(total + weighted_sum(weights, g.cov))

@@ -37,7 +37,7 @@ requested = jax.make_user_context(default_value=None)
 _MOST_TILED_ENTRIES = 1100**2  # in one array; the compiler works through them one by one
 _MOST_TILED_WORK = 256**3  # in one step; past it, libraries that block for the cache win
 _MOST_STRAIGHT_WORK = 3000
-_MOST_TILED_ACROSS = 2**20  # bytes of a tile's largest array; past it, examples go one at a time
+_MOST_TILED_ACROSS = 5 * 2**18  # bytes of a tile's arrays; past it, examples go one at a time
 _MOST_IN_FEW_TILES = 32**2  # entries; fewer than four tiles of more would leave cores idle
 _CACHE_BYTES = 2**19
 _FETCHED_AHEAD = 2**13  # bytes, which hide the latency of memory
@@ -260,7 +260,8 @@ def _tiling(stage: Stage) -> Tiling:
     span, largest = min(width, _power_of_two(2 * longest_axis(atoms) - 1)), max(own, default=0)
     suits_rows = (
         2 * lanes < span
-        or largest * machine.vector_bytes > _MOST_TILED_ACROSS
+        or sum(own) * machine.vector_bytes > _MOST_TILED_ACROSS
+        or (not _matrices(program) and longest_axis(atoms) >= 2 * width)
         or (largest >= _MOST_IN_FEW_TILES and math.prod(stage.batch_shape) < 4 * width)
     )
     is_looped = work > _MOST_STRAIGHT_WORK // (1 + suits_rows) or not is_straight(program)

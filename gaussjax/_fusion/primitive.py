@@ -25,11 +25,14 @@ fused_p = core.Primitive("gaussjax_fused")
 fused_p.multiple_results = True
 
 
-def fuse(function: Callable[..., Any], arguments: Any, event_ndims: Sequence[int]) -> Any:
+def fuse(
+    function: Callable[..., Any], arguments: Any, event_ndims: Sequence[int], *, sums: bool = False
+) -> Any:
     """Apply `function`, written for one example, to a pytree of batched `arguments`.
 
     `event_ndims` gives, for each leaf, the number of trailing axes that belong to one example.
     A result keeps length one on the batch axes where everything it depends on is shared.
+    With `sums`, results are summed over the last batch axis, which they lose.
     """
     leaves, structure = jax.tree.flatten(arguments)
     ranks = [leaf.ndim - ndim for leaf, ndim in zip(leaves, event_ndims, strict=True)]
@@ -45,7 +48,11 @@ def fuse(function: Callable[..., Any], arguments: Any, event_ndims: Sequence[int
     pairs = list(zip(leaves, ranks, strict=True))
     kernel = Kernel.of(flat, (jax.ShapeDtypeStruct(x.shape[r:], x.dtype) for x, r in pairs))
     aligned = [jax.lax.expand_dims(x, range(max(ranks) - rank)) for x, rank in pairs]
+    if sums:
+        kernel = Kernel(kernel.traced, [(-1,)] * len(kernel.sums))
     results = _launch(aligned, kernel, requested.value)
+    if sums:
+        results = [x.squeeze(max(ranks) - 1) for x in results]
     return jax.tree.unflatten(result_structure, results)
 
 

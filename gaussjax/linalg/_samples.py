@@ -1,5 +1,9 @@
 """The mean and covariance of weighted rows, right even far from the origin."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +18,11 @@ from gaussjax._arguments import (
     is_traced,
     require_shape,
 )
-from gaussjax.linalg._basic import diagonal, epsilon, symmetric
-from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
+from gaussjax._fusion import fuse
+from gaussjax.linalg._basic import diagonal, epsilon, inner, mask_rows, symmetric
+
+# Up to this many rows are one example of a kernel. More are its batch, and are summed in pieces.
+_MOST_ROWS_TOGETHER = 256
 
 
 def sample_moments(x: ArrayLike, weights: ArrayLike | None) -> tuple[Array, Array]:
@@ -23,10 +30,10 @@ def sample_moments(x: ArrayLike, weights: ArrayLike | None) -> tuple[Array, Arra
     require_shape("x", x, "n", "d")
     if x.shape[-2] == 0:
         raise ValueError("x needs a row, and has none")
-    origin = np.zeros((1,) * x.ndim)
+    origin = np.zeros(1)
     if isinstance(x, np.ndarray):  # centred before narrowing, which could erase its spread
         origin = np.nan_to_num(x, posinf=0, neginf=0).mean(axis=-2, keepdims=True, dtype=float)
-        x = x - origin
+        x, origin = x - origin, origin[..., 0, :]
     origin, x = origin.astype(dtype), x.astype(dtype)
     if weights is not None:
         weights = as_floats("weights", weights, x.dtype)
@@ -43,21 +50,42 @@ def _can_be_normalised(weights: np.ndarray) -> bool:
 
 @jax.jit
 def _weighted_moments(origin: Array, x: Array, weights: Array | None) -> tuple[Array, Array]:
-    total: Array | int = x.shape[-2]
-    if weights is not None:
-        weights = jax.lax.expand_dims(weights, range(x.ndim - 1 - weights.ndim))
-        x = jax.lax.expand_dims(x, range(weights.ndim + 1 - x.ndim))
-        x, total = jnp.where(weights[..., None] != 0, x, 0), weights.sum(axis=-1)[..., None, None]
+    count = x.shape[-2]
+    if jax.export.is_symbolic_dim(count) or count > _MOST_ROWS_TOGETHER:
+        return _moments(_row_by_row, origin, x, weights)
+    at_once = functools.partial(_moments, lambda sums, *arrays: sums(*arrays))
+    return fuse(at_once, (origin, x, weights), [1, 2] if weights is None else [1, 2, 1])
 
-    def average(rows: Array) -> Array:
-        return weighted_sum(weights, rows)[..., None, :] / total
+
+def _moments(
+    over_rows: Callable[..., Any], origin: Array, x: Array, weights: Array | None
+) -> tuple[Array, Array]:
+    total = jnp.asarray(x.shape[-2], x.dtype) if weights is None else weights.sum(-1)
+    total = total[..., None]
+
+    def average(centre: Array) -> tuple[Array, Array]:
+        first, second = over_rows(_sums_about, centre, x, weights)
+        share = jax.lax.expand_dims(total, range(first.ndim - total.ndim))
+        return first / share, second / share[..., None]
 
     # The first mean's rounding error can rival the spread, so it is measured and taken out.
-    rough_mean = average(x)
-    centred = x - rough_mean
-    error = average(centred)
-    cov = sum_of_outer_products(weights, centred[..., None]) / total - error.mT * error
-    is_constant = diagonal(cov)[..., None, :] < 16 * epsilon(x) * error**2
+    rough_mean, _ = average(jnp.zeros(x.shape[-1], x.dtype))
+    error, moment = average(rough_mean)
+    cov = moment - error[..., None] * error[..., None, :]
+    is_constant = (diagonal(cov) < 16 * epsilon(x) * error**2)[..., None]
     cov = jnp.where(is_constant | is_constant.mT, 0, symmetric(cov))
-    origin = jax.lax.expand_dims(origin, range(x.ndim - origin.ndim))
-    return (origin + (rough_mean + error))[..., 0, :], cov
+    return jax.lax.expand_dims(origin, range(error.ndim - origin.ndim)) + (rough_mean + error), cov
+
+
+def _sums_about(centre: Array, rows: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Of the centred rows, and of their outer products."""
+    centred = weighted = rows - centre[None]
+    if weights is not None:
+        centred = mask_rows(weights != 0, rows) - centre[None]
+        weighted = weights[:, None] * centred
+    return weighted.sum(0), inner(weighted, centred)
+
+
+def _row_by_row(sums: Callable[..., Any], centre: Array, x: Array, weights: Array | None) -> Any:
+    rows = centre[..., None, :], x[..., None, :], None if weights is None else weights[..., None]
+    return fuse(sums, rows, [1, 2] if weights is None else [1, 2, 1], sums=True)

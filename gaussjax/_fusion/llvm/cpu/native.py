@@ -76,7 +76,8 @@ class NativeKernel:
         self._emit_task(self._code)
         runtime.define_handler(module, self._code)
         self.text = str(module)
-        self.numbers = np.array([walk.tasks, scratch_bytes, *self._numbers], np.int64)
+        sizes = [result.size * result.dtype.itemsize for result in self.result_types]
+        self.numbers = np.array([walk.tasks, scratch_bytes, *sizes, *self._numbers], np.int64)
 
     def _number(self, value: int) -> Value:
         """A number that the kernel reads when it runs."""

@@ -5,11 +5,12 @@ waits for another, so calls cannot deadlock however they nest, and no Python run
 """
 
 import ctypes
+import mmap
 from typing import Any
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import BYTE, INDEX, POINTER, Function, Module, Value
+from gaussjax._fusion.llvm.builder import BYTE, INDEX, INT32, POINTER, Function, Module, Value
 from gaussjax._fusion.llvm.cpu import ffi
 from gaussjax._fusion.llvm.cpu.ffi import Record
 from gaussjax._fusion.llvm.memory import CACHE_LINE
@@ -18,7 +19,8 @@ _LAUNCH = "gaussjax_launch"
 _NO_MEMORY = np.frombuffer(b"gaussjax could not allocate scratch memory\0", BYTE)
 
 # After it come the addresses of the call's buffers, then a copy of its one attribute. That is an
-# array of integers: the number of tasks, the bytes of scratch memory, and the kernel's own.
+# array of integers: the number of tasks, the bytes of scratch memory and of each result, and
+# the kernel's own.
 _Job = ffi.structure(
     "Job",
     **dict.fromkeys(["api", "future", "task"], ctypes.c_void_p),
@@ -27,6 +29,7 @@ _Job = ffi.structure(
     ),
 )
 _WORD = 8
+_HUGE_PAGE = 2**21
 
 
 def define_handler(module: Module, task: Function) -> None:
@@ -107,9 +110,22 @@ def _new_job(code: Function, frame: Record) -> Record:
             buffer = Record(ffi.Buffer, buffers.offset(_WORD * i).load(POINTER))
             words.offset(_WORD * i).store(buffer["data"])
         words = words.offset(_WORD * count)
-    for i in code.range(2, attribute["size"]):
-        words.offset(_WORD * (i - 2)).store(numbers.offset(_WORD * i).load(INDEX))
+    sizes, first = numbers.offset(2 * _WORD), results["size"] + 2
+    for i in code.range(0, results["size"]):
+        start = _words(job).offset(_WORD * (arguments["size"] + i)).load(POINTER)
+        _ask_for_huge_pages(code, start, sizes.offset(_WORD * i).load(INDEX))
+    for i in code.range(first, attribute["size"]):
+        words.offset(_WORD * (i - first)).store(numbers.offset(_WORD * i).load(INDEX))
     return job
+
+
+def _ask_for_huge_pages(code: Function, start: Value, size: Value) -> None:
+    """Large results are fresh memory, whose small pages take longer to map than to fill."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with code.when(size >= 2 * _HUGE_PAGE):
+            skipped = -start.cast("ptrtoint", INDEX) & (_HUGE_PAGE - 1)
+            advice = code.constant(mmap.MADV_HUGEPAGE, INT32)
+            code.call("madvise", [start.offset(skipped), (size - skipped) & -_HUGE_PAGE, advice], INT32)
 
 
 def _work(code: Function) -> None:
