@@ -15,7 +15,8 @@ def chosen(
 ) -> str:
     """The back end for `batch` examples whose matrices have at most `size` rows or columns.
 
-    `platform` is "cpu", "cuda" or "tpu", and by default that of JAX's default device.
+    `platform` is "cpu", "cuda" or "tpu", and by default that of JAX's default device. The answer
+    is the same for both dtypes. `explain` gives the exact plan of a call.
     """
     return plan.Target.named(platform).choose(size, size**2, size**3, batch)
 
@@ -23,7 +24,7 @@ def chosen(
 def explain(
     function: Callable[..., Any], *arguments: Any, platform: str | None = None
 ) -> list[Plan]:
-    """The plan that each kernel of `jax.jit(function)(*arguments)` gets. Nothing is compiled or run.
+    """The plan of each kernel in `jax.jit(function)(*arguments)`. Nothing is compiled or run.
 
     A plan prints as the types of one example, then a line for each stage; its `backends` lists
     the back end of each stage. Arrays may be given as `jax.ShapeDtypeStruct`s. Other arguments,

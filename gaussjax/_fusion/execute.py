@@ -71,7 +71,8 @@ def _stage_by_stage(plan: Plan, platform: str, arguments: Sequence[Array]) -> li
             return values[v, axes]
         if (v, ()) in values:  # an argument itself
             return values[v, ()].sum([rank + axis for axis in axes], keepdims=True)
-        return jnp.reshape(*program.slice([], [v]).run([]), (1,) * rank + shape_of(v))
+        (constant,) = program.slice([], [v]).run([])
+        return lax.expand_dims(constant, range(rank))
 
     return list(map(result, program.outputs, plan.sums))
 

@@ -41,9 +41,11 @@ _MOST_TILED_ACROSS = 5 * 2**18  # bytes of a tile's arrays; past it, examples go
 _MOST_IN_FEW_TILES = 32**2  # entries; fewer than four tiles of more would leave cores idle
 _CACHE_BYTES = 2**19
 _FETCHED_AHEAD = 2**13  # bytes, which hide the latency of memory
-_MOST_FETCHED_AHEAD = 2**18  # bytes of a tile; more would push the present one out of the cache
+_LONGEST_FETCHED = 2**16  # bytes of an example; the processor streams longer ones by itself
 _TASK_WORK = 50_000  # vector operations that repay waking a thread
 _SMALLEST_PRODUCT_SUMMED_BY_XLA = 24**2
+_MOST_TERMS_BY_XLA = 8  # in one example's product; XLA joins those of a whole sum into one
+_FUSED_ALONE = range(9**2, 65**2)  # entries of one example that multiplies no matrices
 _LARGEST_LEFT_TO_XLA = 7 if XLA_FUSES_SMALL_LOOPS else 0  # for one example, as in one filter
 
 # portable and pallas, by the longest axis of an array
@@ -151,7 +153,10 @@ def plan(kernel: Kernel, shapes: Sequence[Shape], target: Target) -> Plan:
         step.outvars[0]
         for result, axes in zip(program.outputs, long_sums, strict=True)
         if axes and size_of(result) >= _SMALLEST_PRODUCT_SUMMED_BY_XLA
-        if all(size_of(v) < size_of(result) for v in sums.factors(program, result))
+        if all(
+            size_of(v) <= _MOST_TERMS_BY_XLA * longest_axis([v])
+            for v in sums.factors(program, result)
+        )
         for step in sums.last_steps(program, result)
     }
 
@@ -214,9 +219,11 @@ def _route(stage: Stage, target: Target, is_whole: bool, is_alone: bool) -> Rout
         if is_alone and size <= _LARGEST_LEFT_TO_XLA and is_straight(program) and not has_qr:
             return Route(stage, "portable")
         return Route(stage, backend, _tiling(stage))
-    if backend == "pallas" and size <= PALLAS_BLOCK and is_straight(program):
-        if all(v.aval.dtype in (bool, program.dtype) for v in (*program.inputs, *program.outputs)):
-            return Route(stage, backend)
+    are_plain = all(
+        v.aval.dtype in (bool, program.dtype) for v in (*program.inputs, *program.outputs)
+    )
+    if backend == "pallas" and size <= PALLAS_BLOCK and is_straight(program) and are_plain:
+        return Route(stage, backend)
     return Route(
         stage, "portable", is_entrywise=size <= _LARGEST_ENTRYWISE and is_straight(program)
     )
@@ -235,8 +242,9 @@ def _repays_fusing(stage: Stage, backend: str, is_whole: bool) -> bool:
     shrinks = is_whole and 2 * sum(written) <= sum(read)
     if backend == "tiled":
         has_matrix = any(len(shape_of(v)) > 1 for v in (*program.inputs, *program.outputs))
-        is_batch = math.prod(stage.batch_shape) > 1
-        return bool(_matrices(program)) or (is_whole and is_batch and (shrinks or has_matrix))
+        if math.prod(stage.batch_shape) == 1:
+            shrinks, has_matrix = False, has_matrix and max(read + written) in _FUSED_ALONE
+        return bool(_matrices(program) or stage.summed_axes) or shrinks or (is_whole and has_matrix)
     # The others expand partly shared arguments and the terms of sums to the whole batch.
     batch, counts = math.prod(stage.batch_shape), list(map(math.prod, stage.input_shapes))
     expanded = [size for size, count in zip(read, counts, strict=True) if 1 < count < batch]
@@ -270,8 +278,10 @@ def _tiling(stage: Stage) -> Tiling:
         vectors, work = Vectors(1, span, machine.registers), 4 * work // span
     example_bytes = sum(own) * program.dtype.itemsize
     is_in_cache = example_bytes * math.prod(stage.batch_shape) <= _CACHE_BYTES
-    tile_bytes = example_bytes * vectors.lanes + 1
-    ahead = 0 if is_in_cache or tile_bytes > _MOST_FETCHED_AHEAD else ceiling(_FETCHED_AHEAD, tile_bytes)
+    is_long = example_bytes > _LONGEST_FETCHED or example_bytes * vectors.lanes > _CACHE_BYTES // 2
+    ahead = (
+        0 if is_in_cache or is_long else ceiling(_FETCHED_AHEAD, example_bytes * vectors.lanes + 1)
+    )
     return Tiling(vectors, is_looped, ceiling(_TASK_WORK, work + 1), ahead)
 
 

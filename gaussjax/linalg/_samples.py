@@ -20,6 +20,7 @@ from gaussjax._arguments import (
 )
 from gaussjax._fusion import fuse
 from gaussjax.linalg._basic import diagonal, epsilon, inner, mask_rows, symmetric
+from gaussjax.linalg._sums import in_blocks
 
 # Up to this many rows are one example of a kernel. More are its batch, and are summed in pieces.
 _MOST_ROWS_TOGETHER = 256
@@ -52,7 +53,7 @@ def _can_be_normalised(weights: np.ndarray) -> bool:
 def _weighted_moments(origin: Array, x: Array, weights: Array | None) -> tuple[Array, Array]:
     count = x.shape[-2]
     if jax.export.is_symbolic_dim(count) or count > _MOST_ROWS_TOGETHER:
-        return _moments(_row_by_row, origin, x, weights)
+        return _moments(_in_blocks, origin, x, weights)
     at_once = functools.partial(_moments, lambda sums, *arrays: sums(*arrays))
     return fuse(at_once, (origin, x, weights), [1, 2] if weights is None else [1, 2, 1])
 
@@ -86,6 +87,6 @@ def _sums_about(centre: Array, rows: Array, weights: Array | None) -> tuple[Arra
     return weighted.sum(0), inner(weighted, centred)
 
 
-def _row_by_row(sums: Callable[..., Any], centre: Array, x: Array, weights: Array | None) -> Any:
-    rows = centre[..., None, :], x[..., None, :], None if weights is None else weights[..., None]
-    return fuse(sums, rows, [1, 2] if weights is None else [1, 2, 1], sums=True)
+def _in_blocks(sums: Callable[..., Any], centre: Array, x: Array, weights: Array | None) -> Any:
+    arguments = centre[..., None, :], *in_blocks(x, weights)
+    return fuse(sums, arguments, [1, 2] if weights is None else [1, 2, 1], sums=True)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax._fusion import fuse
-from gaussjax.linalg._basic import dot, einsum
+from gaussjax.linalg._basic import dot, einsum, inner
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
+_NARROWEST_IN_BLOCKS, _LONGEST_BLOCK = 16, 128
 
 
 def weighted_sum(weights: Array, terms: Array) -> Array:
@@ -30,7 +31,9 @@ def sum_of_outer_products(weights: Array, columns: Array) -> Array:
     weights = _merged_if_shared(weights, count)
     can_be_cut = not _is_sharded(weights, columns) and not jax.export.is_symbolic_dim(count)
     if _has_one_sum_each(weights, columns) or not can_be_cut:
-        return fuse(lambda w, c: dot(w * c, c.T), (weights, columns), (0, 2), sums=True)
+        rows, shares = columns.mT, weights[..., None]
+        blocks = in_blocks(columns[..., 0], weights) if rows.shape[-2] == 1 else (rows, shares)
+        return fuse(lambda c, w: inner(w[:, None] * c, c), blocks, (2, 1), sums=True)
 
     def chunk(start: Array | int, length: int) -> Array:
         part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
@@ -45,17 +48,32 @@ def sum_of_outer_products(weights: Array, columns: Array) -> Array:
     return lax.fori_loop(0, whole, add_chunk, total) if whole else total
 
 
+def in_blocks(rows: Array, weights: Array | None) -> tuple[Array, Array | None]:
+    """Cut n into equal blocks, whose outer products a kernel can add up in registers."""
+    (*batch, count, dim), length = rows.shape, 1
+    is_whole = not jax.export.is_symbolic_dim(count) and not _is_sharded(rows, weights)
+    if is_whole and dim >= _NARROWEST_IN_BLOCKS:
+        on_a_device = count // math.gcd(count, jax.device_count())
+        length = max(n for n in range(1, _LONGEST_BLOCK + 1) if on_a_device % n == 0)
+    cut = count // length, length
+    if weights is not None:
+        weights = weights.reshape(*weights.shape[:-1], *cut)
+    return rows.reshape(*batch, *cut, dim), weights
+
+
 def _has_one_sum_each(weights: Array, terms: Array) -> bool:
     """Otherwise sets of weights share their terms, and a matrix product serves them all."""
-    return all(n != 1 or sets == 1 for sets, n in zip(weights.shape[:-1], terms.shape, strict=False))
+    return all(
+        n != 1 or sets == 1 for sets, n in zip(weights.shape[:-1], terms.shape, strict=False)
+    )
 
 
 def _merged_if_shared(weights: Array, count: int) -> Array:
     return weights.sum(axis=-1, keepdims=True) if count == 1 else weights
 
 
-def _is_sharded(*arrays: Array) -> bool:
-    return any(any(jax.typeof(x).sharding.spec) for x in arrays)
+def _is_sharded(*arrays: Array | None) -> bool:
+    return any(any(jax.typeof(x).sharding.spec) for x in arrays if x is not None)
 
 
 def _product(weights: Array, terms: Array) -> Array:

@@ -120,9 +120,9 @@ class ScalarProgram(Interpreter):
 
     def _operation(self, name: str, dtype: np.dtype, operands: tuple[int, ...]) -> int:
         known = [n.value if isinstance(n := self.nodes[i], Constant) else None for i in operands]
-        if any(value is not None for value in known):
-            if (shortcut := self._shortcut(name, dtype, operands, known)) is not None:
-                return shortcut
+        has_known = any(value is not None for value in known)
+        if has_known and (shortcut := self._shortcut(name, dtype, operands, known)) is not None:
+            return shortcut
         # One node serves both orders, so symmetric matrices cost a triangle.
         order = sorted(operands) if name in COMMUTATIVE else operands
         return self._node((name, dtype.char, *order), Operation(name, dtype, operands))

@@ -10,7 +10,12 @@ from jax import Array, lax
 from gaussjax._fusion.ir.kernel import Axes
 from gaussjax._fusion.ir.program import Program, Shape, Step, shape_of
 
-_LINEAR = {"add": jnp.add, "add_any": jnp.add, "sub": jnp.subtract, "neg": jnp.negative}
+_LINEAR: dict[str, Any] = {
+    "add": jnp.add,
+    "add_any": jnp.add,
+    "sub": jnp.subtract,
+    "neg": jnp.negative,
+}
 
 
 def last_steps(program: Program, result: Any) -> list[Step]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import Function, Value
+from gaussjax._fusion.llvm.builder import Function
+from gaussjax._fusion.llvm.values import Value
 
 # log 2 in two parts; the first is short enough that its multiples by exponents are exact.
 _LOG_TWO = 0.693359375, -2.1219444005469057e-4
@@ -17,7 +18,7 @@ def apply(code: Function, name: str, dtype: np.dtype, *operands: Any) -> Value:
     """The operation `name`, whose result has this `dtype`, on values or NumPy scalars."""
     values = [x if isinstance(x, Value) else code.constant(x, x.dtype) for x in operands]
     if name == "convert_element_type":
-        return _converted(*values, dtype=dtype)
+        return _converted(values[0], dtype)
     if name in _OPERATIONS:
         return _OPERATIONS[name](*values)
     return code.binary(name, *values)

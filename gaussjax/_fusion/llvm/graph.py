@@ -11,10 +11,10 @@ from gaussjax._fusion.ir.program import Program, Shape, Step, shape_of
 from gaussjax._fusion.ir.table import TABLE, branches, indexed_axis
 from gaussjax._fusion.ir.unrolled import forward_form, lost_in_rounding
 from gaussjax._fusion.llvm import nodes
-from gaussjax._fusion.llvm.builder import BOOL
 from gaussjax._fusion.llvm.matrices import orthogonalised_columns
 from gaussjax._fusion.llvm.memory import Grid, Vectors
 from gaussjax._fusion.llvm.nodes import COPY, Map, Node, Recipe, Strided
+from gaussjax._fusion.llvm.values import BOOL
 
 
 class Graph(Interpreter):
@@ -91,9 +91,9 @@ class Graph(Interpreter):
     def product(self, dtype: np.dtype, left: Entries, right: Entries) -> Entries:
         if len(right) == 1:
             return self.apply("mul", dtype, left, right)
-        if self._span > 1 and len(left) > 1 and not _has_whole_rows(right):
-            if right.shape[1] == 1 or _has_whole_rows(left.T):
-                return self._product(dtype, right.T, left.T).T
+        is_awkward = self._span > 1 and len(left) > 1 and not _has_whole_rows(right)
+        if is_awkward and (right.shape[1] == 1 or _has_whole_rows(left.T)):
+            return self._product(dtype, right.T, left.T).T
         result = self._product(dtype, left, right)
         return self._mirrored(result) if np.array_equal(left, right.T) else result
 
@@ -179,16 +179,15 @@ class Graph(Interpreter):
     def _fitted(self, entries: Entries, only: Any = None) -> Strided | None:
         """`only` gives the indices of the triangle that counts, if not all do."""
         rows, columns = entries.shape
-        corner, first = (-1, 0) if only is np.tril_indices else (0, -1), entries[0, 0]
+        first = entries[0, 0]
         if only is None:
-            down, across = (
-                entries[min(1, rows - 1), 0] - first,
-                entries[0, min(1, columns - 1)] - first,
-            )
+            down = entries[min(1, rows - 1), 0] - first
+            across = entries[0, min(1, columns - 1)] - first
         else:
-            near, far = ((x - y) // max(rows - 1, 1) for x, y in
-                         ((entries[corner], first), (entries[-1, -1], entries[corner])))  # fmt: skip
-            down, across = (near, far) if only is np.tril_indices else (far, near)
+            is_lower = only is np.tril_indices
+            corner = entries[-1, 0] if is_lower else entries[0, -1]
+            near, far = np.array([corner - first, entries[-1, -1] - corner]) // max(rows - 1, 1)
+            down, across = (near, far) if is_lower else (far, near)
         even = first + down * np.arange(rows)[:, None] + across * np.arange(columns)
         counted = only(rows) if only else ...
         if np.array_equal(even[counted], entries[counted]) and len(self.owners(even)) == 1:
@@ -236,7 +235,7 @@ class Graph(Interpreter):
             results.append(self.interpret(branch, operands))
         self._guard = outer
         return [
-            self.apply("select_n", atom.aval.dtype, flag, *pair)  # type: ignore[attr-defined]
+            self.apply("select_n", atom.aval.dtype, flag, *pair)
             for atom, *pair in zip(step.outvars, *results, strict=True)
         ]
 
@@ -256,7 +255,7 @@ class Graph(Interpreter):
         spread = indices.reshape(indices.shape + (1,) * (x.ndim - 1 - axis))
         lookup = nodes.Lookup(np.broadcast_to(spread, starts.shape), stride, length)
         if updates:
-            return self._add(x.shape, dtype, nodes.Scatter(x, *updates, starts, lookup))
+            return self._add(x.shape, dtype, nodes.Scatter(x, updates[0], starts, lookup))
         return self._add(starts.shape, dtype, nodes.Gather(starts, lookup))
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from gaussjax._fusion.ir.entries import Entries
 from gaussjax._fusion.ir.program import Program
 from gaussjax._fusion.llvm import elementwise, nodes
-from gaussjax._fusion.llvm.builder import BOOL, INDEX, INT32, Function, Index, Value
+from gaussjax._fusion.llvm.builder import Function
 from gaussjax._fusion.llvm.graph import Graph
 from gaussjax._fusion.llvm.matrices import Matrix, Routines
 from gaussjax._fusion.llvm.memory import Slot, Vectors
 from gaussjax._fusion.llvm.nodes import Node
 from gaussjax._fusion.llvm.schedule import Loop, Schedule, Term
+from gaussjax._fusion.llvm.values import BOOL, INDEX, INT32, Index, Value
 
 
 class Looped:

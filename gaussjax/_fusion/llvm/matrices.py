@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import INDEX, INT32, Function, Index, Value
+from gaussjax._fusion.llvm.builder import Function
 from gaussjax._fusion.llvm.elementwise import multiply_add, sqrt
 from gaussjax._fusion.llvm.memory import Vectors, ceiling
 from gaussjax._fusion.llvm.shuffles import transposed
+from gaussjax._fusion.llvm.values import INDEX, INT32, Index, Value
 
 Block: TypeAlias = dict[tuple[int, int], Value]
 
@@ -60,9 +61,7 @@ class Routines:
             for i in _starts(out.shape[0], height)
             if is_live[i : i + height, j : j + span * length].any()
         ]
-        table = self._code.table(np.array(corners, INDEX))
-        for block in self._code.range(0, len(corners)):
-            i, j = (table.offset(16 * block + 8 * axis).load(INDEX) for axis in (0, 1))
+        for i, j in self._visit(corners):
             zero = self._code.constant(0, out.dtype, self._vectors.lanes * span)
             sums = dict.fromkeys(_block(height, length, span), zero)
             sums = self._accumulate(sums, left.at(i, 0), right.at(0, j), left.shape[1], span, 1)
@@ -138,12 +137,18 @@ class Routines:
 
     def transpose(self, source: Matrix, out: Matrix) -> None:
         span, (rows, columns) = self._vectors.span, source.shape
-        for i in self._steps(0, rows, span):
-            for j in self._steps(0, columns, span):
-                corner, target = source.at(i, j), out.at(j, i)
-                block = [corner.load(min(k, rows - 1), 0, span) for k in range(span)]
-                for k, vector in enumerate(transposed(block)[:columns]):
-                    target.store(k, 0, vector, span)
+        starts = (_starts(max(length, span), span) for length in (rows, columns))
+        for i, j in self._visit(list(itertools.product(*starts))):
+            corner, target = source.at(i, j), out.at(j, i)
+            block = [corner.load(min(k, rows - 1), 0, span) for k in range(span)]
+            for k, vector in enumerate(transposed(block)[:columns]):
+                target.store(k, 0, vector, span)
+
+    def _visit(self, corners: list[tuple[int, int]]) -> Iterator[list[Value]]:
+        """One loop over them all, whose trips are short enough to prefetch between."""
+        table = self._code.table(np.array(corners, INDEX))
+        for block in self._code.range(0, len(corners)):
+            yield [table.offset(16 * block + 8 * axis).load(INDEX) for axis in (0, 1)]
 
     def _blocks(self, out: Matrix, longest: int = 4) -> tuple[int, int, int, int]:
         """The span of a vector, the vectors in a row, and the rows and vectors in a block."""
@@ -193,7 +198,7 @@ class Routines:
         length: int,
         span: int,
     ) -> None:
-        """One block of L⁻¹b, given the rows above it, L's block on the diagonal and its inverses."""
+        """One block of L⁻¹b, from the rows above it, L's diagonal block and its inverse pivots."""
         (i, j), given = corner, b.at(*corner)
         places = _block(len(inverses), length, span)
         x = {(r, c): self._wide(given.load(r, c, span), span) for r, c in places}

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gaussjax._fusion.ir.program import Shape
-from gaussjax._fusion.llvm.builder import Function, Value
+from gaussjax._fusion.llvm.builder import Function
+from gaussjax._fusion.llvm.values import Value
 
 CACHE_LINE = 64
 
@@ -59,8 +60,8 @@ class Slot(NamedTuple):
 class Arithmetic(Protocol):
     """A program on one tile of examples. Arguments that its lanes share are read where they lie."""
 
-    inputs: Sequence[Slot | None]
-    outputs: Sequence[Slot]
+    inputs: list[Slot | None]
+    outputs: list[Slot]
     scratch_bytes: int
 
     def emit(self, code: Function, scratch: Value, arguments: Sequence[Value]) -> None: ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gaussjax._fusion.llvm.builder import Value
+from gaussjax._fusion.llvm.values import Value
 
 
 def transposed(vectors: Sequence[Value]) -> list[Value]:

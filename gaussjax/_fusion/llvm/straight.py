@@ -9,8 +9,9 @@ import numpy as np
 from gaussjax._fusion.ir.program import Program, size_of
 from gaussjax._fusion.ir.scalars import Load, ScalarProgram
 from gaussjax._fusion.llvm import elementwise
-from gaussjax._fusion.llvm.builder import Function, Value
+from gaussjax._fusion.llvm.builder import Function
 from gaussjax._fusion.llvm.memory import Grid, Slot, in_lines
+from gaussjax._fusion.llvm.values import Value
 
 
 class StraightLine:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import INDEX, INT32, POINTER, Function, Value
+from gaussjax._fusion.llvm.builder import Function
+from gaussjax._fusion.llvm.values import INDEX, INT32, POINTER, Value
 
 VERSION = 0, 3
 METADATA_EXTENSION = 1

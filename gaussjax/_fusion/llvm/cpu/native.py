@@ -1,7 +1,7 @@
 """Wraps a stage's arithmetic in loops over its batch, and calls the result from JAX."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,14 @@ from jax import Array
 from gaussjax._fusion.ir.kernel import summed
 from gaussjax._fusion.ir.program import shape_of, size_of
 from gaussjax._fusion.ir.stages import Stage
-from gaussjax._fusion.llvm.builder import INDEX, POINTER, Function, Module, Value
+from gaussjax._fusion.llvm.builder import Function, Module
 from gaussjax._fusion.llvm.cpu import jit, prefetch, runtime
 from gaussjax._fusion.llvm.cpu.tiles import Tile
 from gaussjax._fusion.llvm.cpu.walk import Axis, Walk, lane_axis, merged_axes
 from gaussjax._fusion.llvm.looped import Looped
-from gaussjax._fusion.llvm.memory import Arithmetic, Slot, Vectors, in_lines
+from gaussjax._fusion.llvm.memory import Arithmetic, Slot, Vectors, ceiling, in_lines
 from gaussjax._fusion.llvm.straight import StraightLine
+from gaussjax._fusion.llvm.values import INDEX, POINTER, Value
 
 
 class Tiling(NamedTuple):
@@ -51,7 +52,7 @@ class NativeKernel:
         program, vectors, axes = stage.program, tiling.vectors, axes_of(stage)
         along = lane_axis(axes, vectors.lanes)
         self._walk = walk = Walk(axes, along, vectors.lanes, tiling.tiles_per_task)
-        self._atoms = [*program.inputs, *program.outputs]
+        self._atoms, self._vectors = [*program.inputs, *program.outputs], vectors
         self._first_output, self._tiles_ahead = len(program.inputs), tiling.tiles_ahead
         are_shared = [stride == 0 for stride in axes[along].strides[: self._first_output]]
         self._arithmetic: Arithmetic = (
@@ -97,8 +98,9 @@ class NativeKernel:
                 continue
             pieces, per_piece = self._number(walk.pieces), self._number(walk.terms_per_piece)
             group, piece = unit // pieces, unit % pieces  # type: ignore[operator]
-            self._for_each_total(lambda total, term: total.store(code.constant(0, *term[1:])))
-            stop = code.smaller((piece + 1) * per_piece, self._number(walk.count(summed=True)))
+            for total, _, dtype in self._vectors_of_totals():
+                total.store(code.constant(0, dtype, self._vectors.width))
+            stop = code.smaller((piece + 1) * per_piece, self._number(walk.tiles(summed=True)))
             for term in code.range(piece * per_piece, stop):
                 self._emit_tile(*self._place(group, term))
             rows, _ = self._place(group, 0)
@@ -150,20 +152,15 @@ class NativeKernel:
         if self._totals:
             counted_from = overlap if walk.axes[walk.along].is_summed else 0
             is_new = code.constant(range(walk.lanes), INDEX, walk.lanes) >= counted_from
+            for total, term, dtype in self._vectors_of_totals():
+                new = code.select(is_new, term.load(dtype, self._vectors.width), 0)
+                total.store(total.load(dtype, self._vectors.width) + new)
 
-            def add(total: Value, term: tuple[Value, np.dtype, int]) -> None:
-                address, *kind = term
-                total.store(total.load(*kind) + code.select(is_new, address.load(*kind), 0))
-
-            self._for_each_total(add)
-
-    def _for_each_total(self, emit: Any) -> None:
-        """Call `emit` with each entry of the running sums, and the same entry of a tile's results."""
-        code, lanes, scratch = self._code, self._walk.lanes, self._code.parameters[2]
+    def _vectors_of_totals(self) -> Iterator[tuple[Value, Value, np.dtype]]:
+        """A loop over the running sums: each vector, and the same vector of a tile's results."""
+        code, vectors, scratch = self._code, self._vectors, self._code.parameters[2]
         for i, total in self._totals.items():
             term = self._arithmetic.outputs[i - self._first_output]
-            for entry in code.range(0, total.grid.size):
-                address = scratch.offset(entry * (lanes * total.dtype.itemsize))
-                emit(
-                    address.offset(total.offset), (address.offset(term.offset), total.dtype, lanes)
-                )
+            for vector in code.range(0, ceiling(total.grid.size, vectors.span)):
+                address = scratch.offset(vector * (vectors.width * total.dtype.itemsize))
+                yield address.offset(total.offset), address.offset(term.offset), total.dtype

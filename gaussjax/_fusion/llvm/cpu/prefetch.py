@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from gaussjax._fusion.llvm.builder import INT32, Function, Value, suffix
+from gaussjax._fusion.llvm.builder import Function
 from gaussjax._fusion.llvm.memory import CACHE_LINE, ceiling
+from gaussjax._fusion.llvm.values import INT32, Value, suffix
 
 _MOST_AT_ONCE = 32
 _MOST_IN_FIRST_CACHE = 256

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import BYTE, INDEX, INT32, POINTER, Function, Module, Value
+from gaussjax._fusion.llvm.builder import Function, Module
 from gaussjax._fusion.llvm.cpu import ffi
 from gaussjax._fusion.llvm.cpu.ffi import Record
 from gaussjax._fusion.llvm.memory import CACHE_LINE
+from gaussjax._fusion.llvm.values import BYTE, INDEX, INT32, POINTER, Value
 
 _LAUNCH = "gaussjax_launch"
 _NO_MEMORY = np.frombuffer(b"gaussjax could not allocate scratch memory\0", BYTE)
@@ -125,7 +126,9 @@ def _ask_for_huge_pages(code: Function, start: Value, size: Value) -> None:
         with code.when(size >= 2 * _HUGE_PAGE):
             skipped = -start.cast("ptrtoint", INDEX) & (_HUGE_PAGE - 1)
             advice = code.constant(mmap.MADV_HUGEPAGE, INT32)
-            code.call("madvise", [start.offset(skipped), (size - skipped) & -_HUGE_PAGE, advice], INT32)
+            code.call(
+                "madvise", [start.offset(skipped), (size - skipped) & -_HUGE_PAGE, advice], INT32
+            )
 
 
 def _work(code: Function) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gaussjax._fusion.llvm.builder import BOOL, BYTE, INDEX, Function, Index, Value
+from gaussjax._fusion.llvm.builder import Function
 from gaussjax._fusion.llvm.memory import CACHE_LINE, Slot, ceiling
 from gaussjax._fusion.llvm.shuffles import joined, transposed
+from gaussjax._fusion.llvm.values import BOOL, BYTE, INDEX, Index, Value
 
 _MOST_INTERLEAVED = 4  # rows up to this long are moved by one shuffle of the whole tile
 
@@ -27,7 +28,9 @@ class Tile:
         """Where a later tile starts and its cache lines, if it is all in one place and of use."""
         size = self._lanes * self._size * self._bytes
         is_worthwhile = tiles and self._is_dense and self._slot.is_used.mean() > 0.4
-        return [(self._far.offset(tiles * size), ceiling(size, CACHE_LINE))] if is_worthwhile else []
+        return (
+            [(self._far.offset(tiles * size), ceiling(size, CACHE_LINE))] if is_worthwhile else []
+        )
 
     def load(self) -> None:
         lanes, size = self._lanes, self._size

@@ -62,22 +62,22 @@ class Walk(NamedTuple):
             for i, axis in enumerate(self.axes)
         ]
 
-    def count(self, *, summed: bool) -> int:
+    def tiles(self, *, summed: bool) -> int:
         pairs = zip(self.steps, self.axes, strict=True)
         return math.prod(steps for steps, axis in pairs if axis.is_summed == summed)
 
     @property
     def terms_per_piece(self) -> int:
-        terms, wanted = self.count(summed=True), ceiling(_FEWEST_PIECES, self.count(summed=False))
+        terms, wanted = self.tiles(summed=True), ceiling(_FEWEST_PIECES, self.tiles(summed=False))
         return min(max(ceiling(terms, wanted), self.tiles_per_task), terms, _MOST_TERMS)
 
     @property
     def pieces(self) -> int:
-        return ceiling(self.count(summed=True), self.terms_per_piece)
+        return ceiling(self.tiles(summed=True), self.terms_per_piece)
 
     @property
     def units(self) -> int:
-        return self.pieces * self.count(summed=False)
+        return self.pieces * self.tiles(summed=False)
 
     @property
     def units_per_task(self) -> int:
