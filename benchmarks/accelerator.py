@@ -27,7 +27,6 @@ def main() -> None:
     out = parser.parse_args().out
     jax.config.update("jax_platforms", "cuda")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ.setdefault("XLA_FLAGS", "")  # or the tests turn the compiler's optimisations off
     print(jax.devices()[0].device_kind, flush=True)
 
     def benchmark(limit: int, name: str, *options: str) -> bool:

@@ -1,15 +1,9 @@
 import gc
-import os
 
 import jax
 import pytest
 from hypothesis import settings
 
-# Most of the suite's time is compilation, and it tests values, not speed.
-QUICK_TO_COMPILE = ["--xla_backend_optimization_level=0"]
-if jax.__version_info__ < (0, 11):
-    QUICK_TO_COMPILE.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000)  # tracing makes many objects and few cycles
 jax.config.update("jax_num_cpu_devices", 4)

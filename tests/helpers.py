@@ -61,6 +61,10 @@ def each(function, *arguments):
     return jax.tree.map(lambda *xs: np.stack(xs), *results)
 
 
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
     """Relative to each expected array's largest entry, or to one. Shared axes may broadcast."""
     pairs = zip(jax.tree.leaves(moments(actual)), jax.tree.leaves(moments(expected)), strict=True)

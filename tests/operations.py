@@ -141,6 +141,22 @@ def expected(name, inputs, observed):
     return each(OPERATIONS[name][1], Inputs(*map(oracle.dense, inputs[:3]), *arrays), observed)
 
 
+def everything_else(inputs, observed):
+    g, a = inputs.g, inputs.g.cov
+    return (
+        gj.sample(jax.random.key(0), g),
+        gj.expected_gram(g, observed.T),
+        gj.is_valid(g).astype(a.dtype),
+        gj.log_prob(g, inputs.x, allow_singular=True),
+        gj.Gaussian.from_samples(inputs.x),
+        gj.PrecisionGaussian.from_natural(inputs.x, a),
+        gj.CholeskyGaussian.from_unconstrained(inputs.x[:, :2], inputs.x[:, :3]),
+        [f(a) for f in (gj.linalg.cholesky, gj.linalg.inverse, gj.linalg.logdet)],
+        [f(a, [1]) for f in (gj.linalg.schur_complement, gj.linalg.block_inverse)],
+        gj.linalg.solve(a, a),
+    )
+
+
 def random_like(seed, tree):
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: rng.standard_normal(x.shape), tree)

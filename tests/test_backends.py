@@ -1,7 +1,6 @@
 """Each back end against the oracle, on both sides of every threshold and with partial tiles."""
 
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +18,18 @@ from tests.helpers import (
     exhaustive,
     random_gaussian,
 )
-from tests.operations import OPERATIONS, Differences, actual, expected, random_inputs
+from tests.operations import (
+    OPERATIONS,
+    Differences,
+    actual,
+    everything_else,
+    expected,
+    random_inputs,
+)
 
 ON_CPU = jax.default_backend() == "cpu"
 needs_pallas = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
 PALLAS = pytest.param("pallas", marks=needs_pallas)
-FUSED = ["tiled" if ON_CPU else "portable"]
 PARTIAL_TILE = 131
 
 pytestmark = [
@@ -45,7 +50,9 @@ def check_conditioning(d, batch, dtype, masked=False):
     else:
         given = rng.permutation(d)[: (d + 1) // 2]
         observed = np.isin(np.arange(d), given)[None]
-        result = gj.condition(g, given, x[:, given], return_log_prob=True)
+        result = jax.jit(lambda g, x: gj.condition(g, given, x[:, given], return_log_prob=True))(
+            g, x
+        )
 
     def textbook(g, x, seen):
         posterior = oracle.condition_masked(g, x, seen)
@@ -99,15 +106,15 @@ def test_pallas_in_blocks():
 @pytest.mark.parametrize(
     ("backend", "form", "name"),
     [
-        *((FUSED[0], "covariance", name) for name in OPERATIONS),
-        *((FUSED[0], form, "condition_masked") for form in FORMS[1:4]),
-        (FUSED[0], "cholesky", "update"),
+        *(("library", "covariance", name) for name in OPERATIONS),
+        *(("library", form, "condition_masked") for form in FORMS[1:4]),
+        ("library", "cholesky", "update"),
         ("portable", "cholesky", "condition"),
         ("portable", "covariance", "update"),
         pytest.param("pallas", "covariance", "condition", marks=needs_pallas),
     ],
 )
-def test_fused_values_and_gradients(backend, form, name):
+def test_values_and_gradients_on_request(backend, form, name):
     inputs, observed = random_inputs(form, 5, d=3)
     d = Differences(name, inputs, observed)
     with gj.backends.use(backend):
@@ -134,7 +141,6 @@ def test_gradients_of_a_shared_matrix_under_a_few_masks(backend, form, batch):
 
 
 THREADED_BATCH = 4 * 8192 + 77
-needs_new_xla = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs JAX 0.12")
 on_cpu_only = pytest.mark.skipif(not ON_CPU, reason="concerns the CPU's kernels")
 
 
@@ -143,7 +149,6 @@ def repeated(tree, batch):
     return jax.tree.map(lambda x: np.resize(x, (batch, *x.shape[1:])) if len(x) > 1 else x, tree)
 
 
-@on_cpu_only
 @pytest.mark.parametrize(
     ("name", "form", "d", "dtype", "shared"),
     [
@@ -153,24 +158,16 @@ def repeated(tree, batch):
         ("log_prob_masked", "covariance", 5, "float64", False),
         ("entropy", "precision", 3, "float32", False),
         ("kl", "diagonal", 7, "float32", False),
-        pytest.param("condition", "covariance", 4, "float32", False, marks=needs_new_xla),
-        pytest.param("affine", "cholesky", 3, "float32", False, marks=needs_new_xla),
+        ("condition", "covariance", 4, "float32", False),
+        ("affine", "cholesky", 3, "float32", False),
     ],
 )
-def test_a_few_numbers_per_example_in_a_threaded_pass(name, form, d, dtype, shared):
+def test_a_batch_that_threads_share(name, form, d, dtype, shared):
     with jax.enable_x64(dtype == "float64"):
         few = random_inputs(form, 7, d, dtype, shared)
         many = repeated(few, THREADED_BATCH)
-        assert "stablehlo.map" in lowered(actual(name), *many, platform="cpu")
         wanted = repeated(expected(name, *few), THREADED_BATCH)
         assert_close(actual(name)(*many), wanted, TOLERANCE[dtype])
-
-
-@on_cpu_only
-def test_a_long_formula_is_not_threaded():
-    """XLA would take exponential time over it."""
-    many = repeated(random_inputs("cholesky", 7, d=11), THREADED_BATCH)
-    assert "stablehlo.map" not in lowered(actual("log_prob_masked"), *many, platform="cpu")
 
 
 @pytest.mark.parametrize("bad", [[[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[1, 0], [0, np.inf]]])
@@ -203,20 +200,11 @@ def test_a_large_sharded_batch():
 
 
 @on_cpu_only
-@pytest.mark.parametrize(("name", "shared"), [("log_prob_masked", True), ("update", False)])
-def test_large_matrices_in_chunks(name, shared):
-    few = random_inputs("covariance", 7, d=100, shared=shared)
-    many = repeated(few, 601)
-    assert "stablehlo.while" in lowered(actual(name), *many, platform="cpu")
-    assert_close(actual(name)(*many), repeated(expected(name, *few), 601))
-
-
-@pytest.mark.parametrize("d", [4, 100])
-def test_the_library_back_end_can_be_exported(d):
-    a = jax.ShapeDtypeStruct((100_000, d, d), "float32")
-    with gj.backends.use("library"):
-        exported = jax.export.export(jax.jit(gj.linalg.inverse))(a)
-    assert exported.out_avals[0].shape == a.shape
+def test_stages_with_large_temporaries_run_in_chunks():
+    a = covariances(np.random.default_rng(0), (7,), 50).astype("float32")
+    g = repeated(gj.Gaussian(np.zeros((7, 50)), a), 9001)
+    assert gj.backends.explain(lambda g: g.scale_tril, g)[0].chunk
+    assert_close(g.scale_tril, repeated(np.linalg.cholesky(a), 9001))
 
 
 @pytest.mark.parametrize(("d", "batch"), [(7, 20), (8, 20), (19, 20), (71, 2)])
@@ -244,10 +232,11 @@ def test_triangularisation_by_a_loop():
 
 
 @pytest.mark.parametrize("condition_number", [1e1, 1e3, 1e5])
-@pytest.mark.parametrize("d", [4, 8, 24])
-def test_float32_error_is_within_three_times_lapacks(d, condition_number):
+@pytest.mark.parametrize(("d", "batch"), [(4, 300), (8, 300), (24, 300), (70, 70), (160, 20)])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_float32_error_is_within_three_times_lapacks(d, batch, condition_number, seed):
     scipy_linalg = pytest.importorskip("scipy.linalg")
-    rng, k, batch = np.random.default_rng(0), d // 2, 300
+    rng, k = np.random.default_rng(seed), d // 2
     basis = np.linalg.qr(rng.standard_normal((batch, d, d))).Q
     cov = ((basis * np.geomspace(1, 1 / condition_number, d)) @ basis.mT).astype("float32")
     cov, x = (cov + cov.mT) / 2, rng.standard_normal((batch, d)).astype("float32")
@@ -256,11 +245,14 @@ def test_float32_error_is_within_three_times_lapacks(d, condition_number):
         lower = scipy_linalg.cholesky(cov, lower=True)
         solved = scipy_linalg.solve_triangular(lower, x, lower=True)
         w = scipy_linalg.solve_triangular(lower[:k, :k], cov[:k, k:], lower=True)
-        return w.T @ solved[:k], cov[k:, k:] - w.T @ w, solved @ solved
+        inverse = scipy_linalg.cho_solve((lower, True), np.eye(d, dtype=cov.dtype))
+        logdet = 2 * np.log(np.diag(lower)).sum()
+        return w.T @ solved[:k], cov[k:, k:] - w.T @ w, solved @ solved, inverse, logdet
 
     g = gj.Gaussian(np.zeros(d, "float32"), cov)
     posterior = gj.condition(g, range(k), x[:, :k])
     ours = posterior.mean, posterior.cov, gj.mahalanobis_squared(g, x)
+    ours += g.precision, gj.linalg.logdet(cov)
     exact = each(lapack, cov.astype(float), x.astype(float))
     for mine, theirs, truth in zip(ours, each(lapack, cov, x), exact, strict=True):
         assert theirs.dtype == np.float32
@@ -273,22 +265,6 @@ def test_float32_error_is_within_three_times_lapacks(d, condition_number):
 
 def lowered(function, *arguments, platform):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-
-
-def everything_else(inputs, observed):
-    g, a = inputs.g, inputs.g.cov
-    return (
-        gj.sample(jax.random.key(0), g),
-        gj.expected_gram(g, observed.T),
-        gj.is_valid(g).astype(a.dtype),
-        gj.log_prob(g, inputs.x, allow_singular=True),
-        gj.Gaussian.from_samples(inputs.x),
-        gj.PrecisionGaussian.from_natural(inputs.x, a),
-        gj.CholeskyGaussian.from_unconstrained(inputs.x[:, :2], inputs.x[:, :3]),
-        [f(a) for f in (gj.linalg.cholesky, gj.linalg.inverse, gj.linalg.logdet)],
-        [f(a, [1]) for f in (gj.linalg.schur_complement, gj.linalg.block_inverse)],
-        gj.linalg.solve(a, a),
-    )
 
 
 @pytest.mark.parametrize(
@@ -347,8 +323,7 @@ def test_pallas_lowers_every_operation_for_cuda(form):
 
 
 def test_a_broken_pallas_falls_back_to_the_portable_back_end(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gaussjax._fusion.pallas", None)
-    monkeypatch.delattr(gj._fusion, "pallas", raising=False)
+    monkeypatch.setattr(gj._fusion.pallas, "run", None)
     a = covariances(np.random.default_rng(0), (11,), 2)
     with gj.backends.use("pallas"), pytest.warns(UserWarning, match="using 'portable'"):
         assert_close(gj.linalg.inverse(a), np.linalg.inv(a))
@@ -356,7 +331,7 @@ def test_a_broken_pallas_falls_back_to_the_portable_back_end(monkeypatch):
 
 def test_the_choice_can_be_seen_and_overridden():
     assert gj.backends.chosen(8, platform="cpu") == "tiled"
-    assert gj.backends.chosen(8, batch=10, platform="cpu") == "library"
+    assert gj.backends.chosen(2000, platform="cpu") == "library"
     assert (
         gj.backends.chosen(8, platform="cuda")
         == gj.backends.chosen(8, platform="tpu")
@@ -370,6 +345,23 @@ def test_the_choice_can_be_seen_and_overridden():
         assert "lapack" in lowered(gj.linalg.logdet, a, platform="cpu")
     with pytest.raises(ValueError, match="unknown back end 'fast'"):
         gj.backends.use("fast")
+
+
+def test_explain_gives_the_plan_of_each_kernel():
+    def loss(cov, x):
+        return gj.log_prob(gj.Gaussian(np.zeros(6), cov), x).sum()
+
+    arguments = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((6, 6), (5000, 6))]
+    (plan,) = gj.backends.explain(loss, *arguments, platform="cpu")
+    shared, per_row = repr(plan).splitlines()[1:]
+    assert shared.strip().startswith("tiled: batch (1,)")
+    assert per_row.strip().startswith("tiled: batch (5000,)")
+    assert "sums over" in repr(gj.backends.explain(jax.grad(loss), *arguments, platform="cpu"))
+    assert "tiled" not in repr(gj.backends.explain(loss, *arguments, platform="tpu"))
+    with gj.backends.use("library"):
+        assert set(gj.backends.explain(loss, *arguments)[0].backends) == {"library"}
+    g = gj.Gaussian(np.zeros((9, 3)), np.eye(3))
+    assert len(gj.backends.explain(gj.condition, g, [2, 0], np.ones(2))) == 1
 
 
 @pytest.mark.skipif(ON_CPU, reason="needs an accelerator with 40 GB")

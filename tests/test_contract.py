@@ -18,8 +18,6 @@ every_form = pytest.mark.parametrize("form", FORMS)
 @pytest.fixture(autouse=True)
 def _strict(x64):
     """With float64 enabled, a stray constant would widen float32 results."""
-    with gj.backends.use("library"):  # quickest to compile; test_backends.py covers the others
-        yield
 
 
 @pytest.mark.parametrize("dtype", ["float32", exhaustive("float64")])
@@ -51,6 +49,25 @@ def test_float32_gradient_with_shared_matrices(name, form):
     inputs, observed = random_inputs(form, 3, shared=True)
     d = Differences(name, inputs, observed)
     assert_close(jax.jit(d.reverse(d.loss, d.u))(inputs), d.first, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "d", "dtype", "shared"),
+    [
+        (37, 19, "float32", False),
+        (2, 35, "float64", False),
+        exhaustive(70, 26, "float32", True),
+    ],
+)
+@pytest.mark.parametrize("form", [FORMS[0], *map(exhaustive, FORMS[1:4])])
+@pytest.mark.parametrize("name", ["condition", "condition_masked", "kl", "update", "product"])
+def test_values_and_gradients_of_larger_matrices(name, form, batch, d, dtype, shared):
+    inputs, observed = random_inputs(form, batch, d, dtype, shared)
+    differences = Differences(name, inputs, observed)
+    slope = differences.reverse(differences.loss, differences.u)
+    both = jax.jit(lambda x: (actual(name)(x, observed), slope(x)))(inputs)
+    assert_close(both[0], expected(name, inputs, observed), TOLERANCE[dtype])
+    assert_close(both[1], differences.first, 2e-4)
 
 
 @pytest.mark.exhaustive

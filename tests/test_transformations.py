@@ -11,7 +11,7 @@ import pytest
 
 import gaussjax as gj
 from tests import oracle
-from tests.helpers import FORMS, assert_close, each, random_gaussian
+from tests.helpers import FORMS, assert_close, each, random_gaussian, temporary_bytes
 from tests.operations import Differences, actual, random_inputs
 
 
@@ -46,9 +46,10 @@ def test_hessian_and_checkpoint():
 
 def test_vmap_reaches_the_same_kernel_as_a_batch():
     g = random_gaussian(np.random.default_rng(0), "covariance", (500,), 6)
-    texts = [jax.jit(f).lower(g, g.mean).as_text() for f in (gj.log_prob, jax.vmap(gj.log_prob))]
-    assert "lapack" not in texts[1]
-    assert texts[0].count("stablehlo.sqrt") == texts[1].count("stablehlo.sqrt") == 6
+    functions = gj.log_prob, jax.vmap(gj.log_prob)
+    batched, mapped = (gj.backends.explain(f, g, g.mean, platform="cpu") for f in functions)
+    assert repr(batched) == repr(mapped)
+    assert [plan.backends for plan in mapped] == [["tiled"]]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -63,10 +64,6 @@ def test_batch_axes_broadcast(form):
         assert_close(result[i], wanted)
 
 
-def temporary_bytes(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-
-
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_shared_covariance_is_factorised_once_and_never_copied(mapped):
     d, rows = 40, 10**6
@@ -78,9 +75,13 @@ def test_a_shared_covariance_is_factorised_once_and_never_copied(mapped):
         return posterior.mean, log_prob
 
     function = jax.vmap(one, (None, 0)) if mapped else one
-    text = jax.jit(function).trace(g, values).lower(lowering_platforms=("cpu",)).as_text()
-    (call,) = [line for line in text.splitlines() if "potrf" in line]
-    assert "(tensor<20x20xf32>)" in call
+    (plan,) = gj.backends.explain(function, g, values, platform="cpu")
+    assert [
+        stage.batch_shape
+        for stage, *_ in plan.routes
+        for step in stage.program.steps
+        if step.primitive.name == "cholesky"
+    ] == [(1,)]
     assert temporary_bytes(function, g, values) <= 4 * values.size * 4
 
     def loss(g, values):
@@ -157,7 +158,7 @@ def test_importing_changes_no_setting_and_starts_no_backend():
     program = (
         "import sys, jax; before = dict(jax.config.values); import gaussjax;"
         "assert dict(jax.config.values) == before;"
-        "assert not {'scipy', 'optax', 'sklearn', 'matplotlib'} & set(sys.modules);"
+        "assert not {'scipy', 'optax', 'sklearn', 'matplotlib', 'llvmlite'} & set(sys.modules);"
         "jax.config.update('jax_num_cpu_devices', 3)"  # raises once a backend has started
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -43,7 +43,7 @@ _CACHE_BYTES = 2**19
 _FETCHED_AHEAD = 2**13  # bytes, which hide the latency of memory
 _LONGEST_FETCHED = 2**16  # bytes of an example; the processor streams longer ones by itself
 _TASK_WORK = 50_000  # vector operations that repay waking a thread
-_SMALLEST_PRODUCT_SUMMED_BY_XLA = 24**2
+_SMALLEST_SUMMED_BY_XLA = 24**2  # entries
 _MOST_TERMS_BY_XLA = 8  # in one example's product; XLA joins those of a whole sum into one
 _FUSED_ALONE = range(9**2, 65**2)  # entries of one example that multiplies no matrices
 _LARGEST_LEFT_TO_XLA = 7 if XLA_FUSES_SMALL_LOOPS else 0  # for one example, as in one filter
@@ -152,7 +152,7 @@ def plan(kernel: Kernel, shapes: Sequence[Shape], target: Target) -> Plan:
     summed_by_xla = {
         step.outvars[0]
         for result, axes in zip(program.outputs, long_sums, strict=True)
-        if axes and size_of(result) >= _SMALLEST_PRODUCT_SUMMED_BY_XLA
+        if axes and size_of(result) >= _SMALLEST_SUMMED_BY_XLA
         if all(
             size_of(v) <= _MOST_TERMS_BY_XLA * longest_axis([v])
             for v in sums.factors(program, result)
@@ -244,7 +244,8 @@ def _repays_fusing(stage: Stage, backend: str, is_whole: bool) -> bool:
         has_matrix = any(len(shape_of(v)) > 1 for v in (*program.inputs, *program.outputs))
         if math.prod(stage.batch_shape) == 1:
             shrinks, has_matrix = False, has_matrix and max(read + written) in _FUSED_ALONE
-        return bool(_matrices(program) or stage.summed_axes) or shrinks or (is_whole and has_matrix)
+        is_short_sum = bool(stage.summed_axes) and max(written) < _SMALLEST_SUMMED_BY_XLA
+        return bool(_matrices(program)) or is_short_sum or shrinks or (is_whole and has_matrix)
     # The others expand partly shared arguments and the terms of sums to the whole batch.
     batch, counts = math.prod(stage.batch_shape), list(map(math.prod, stage.input_shapes))
     expanded = [size for size, count in zip(read, counts, strict=True) if 1 < count < batch]
