@@ -43,10 +43,10 @@ class _Listed:
 
     @property
     def rest(self) -> Array:
-        places = jnp.arange(self.dim - len(self.indices))
+        count, dtype = self.dim - len(self.indices), self.indices.dtype
         if self.dim > _MOST_COMPARED:
-            return jnp.flatnonzero(self._is_free, size=len(places))
-        return jnp.sum(jnp.cumsum(self._is_free)[:, None] <= places[None], axis=0)
+            return jnp.flatnonzero(self._is_free, size=count).astype(dtype)
+        return jnp.sum(jnp.cumsum(self._is_free)[:, None] <= jnp.arange(count)[None], 0, dtype)
 
     @property
     def is_valid(self) -> Array:
@@ -58,7 +58,8 @@ class _Listed:
         if self.dim > _MOST_COMPARED:
             free = jnp.ones(self.dim, bool).at[self.chosen]
             return free.set(False, mode="drop", wrap_negative_indices=False)
-        return jnp.all(self.chosen[:, None] != jnp.arange(self.dim)[None], axis=0)
+        places = jnp.arange(self.dim, dtype=self.indices.dtype)
+        return jnp.all(self.chosen[:, None] != places[None], axis=0)
 
 
 Split: TypeAlias = _Known | _Listed

@@ -323,7 +323,7 @@ def test_pallas_lowers_every_operation_for_cuda(form):
 
 
 def test_a_broken_pallas_falls_back_to_the_portable_back_end(monkeypatch):
-    monkeypatch.setattr(gj._fusion.pallas, "run", None)
+    monkeypatch.setattr(gj._fusion.pallas, "pallas_modules", None)
     a = covariances(np.random.default_rng(0), (11,), 2)
     with gj.backends.use("pallas"), pytest.warns(UserWarning, match="using 'portable'"):
         assert_close(gj.linalg.inverse(a), np.linalg.inv(a))

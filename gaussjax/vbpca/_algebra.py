@@ -1,6 +1,5 @@
 """The few array operations that every part of the fit shares."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -9,14 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax import backends
 from gaussjax._operands import Matrix, Vector
 from gaussjax._operation import run
 from gaussjax.linalg import _definite
 from gaussjax.linalg._basic import dot
-
-# Compiling a fused kernel takes longer than a whole fit spends on fewer matrices than this.
-_FUSED_FROM = 1024
 
 
 def times(matrices: Array, vectors: Array) -> Array:
@@ -47,10 +42,6 @@ def unpack(triangles: Array) -> Array:
 def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
     """`where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def backend_for(n_matrices: int) -> contextlib.AbstractContextManager[None]:
-    return backends.use("library") if n_matrices < _FUSED_FROM else contextlib.nullcontext()
 
 
 def complete_square(precision: Array, shift: Array) -> tuple[Array, Array, Array]:

@@ -8,7 +8,6 @@ from jax import Array, lax
 from gaussjax import linalg
 from gaussjax.density import kl
 from gaussjax.linalg._basic import diagonal
-from gaussjax.vbpca._algebra import backend_for
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics, squared_error
 from gaussjax.vbpca.model import Prior
@@ -35,8 +34,7 @@ def _loadings_cost(posterior: Posterior) -> Array:
     w, alpha = posterior.w, posterior.alpha
     root = jnp.sqrt(alpha.mean)[None]
     mean, cov = w.mean * root, w.cov * (root.T * root)[None]
-    with backend_for(len(cov)):
-        logdet = linalg.logdet(cov)
+    logdet = linalg.logdet(cov)
     log_gap = jnp.sum(jnp.log(alpha.concentration) - lax.digamma(alpha.concentration))
     by_feature = jnp.sum(mean**2 + (diagonal(cov) - 1), axis=1) - logdet + log_gap
     return jnp.sum(posterior.has_data * by_feature) / 2

@@ -8,7 +8,6 @@ from gaussjax.density import sample
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
 from gaussjax.linalg._basic import dot
-from gaussjax.vbpca._algebra import backend_for
 from gaussjax.vbpca._latents import latents_of
 from gaussjax.vbpca._posterior import Posterior, standardised
 from gaussjax.vbpca._rows import Rows
@@ -20,9 +19,8 @@ def drawn_parameters(key: Array, model: Model) -> Posterior:
     """A posterior that is certain of one draw of W, μ and τ."""
     w, mu, alpha, tau, counts = standardised(model)
     w_key, mu_key, tau_key = jax.random.split(key, 3)
-    with backend_for(len(w.cov)):
-        w = Gaussian(sample(w_key, w), jnp.zeros((w.dim, w.dim), w.dtype))
-        mu = DiagonalGaussian(sample(mu_key, mu), jnp.zeros_like(mu.variance))
+    w = Gaussian(sample(w_key, w), jnp.zeros((w.dim, w.dim), w.dtype))
+    mu = DiagonalGaussian(sample(mu_key, mu), jnp.zeros_like(mu.variance))
     # An empty column's τ still has its prior, whose draws underflow.
     shape = jnp.maximum(tau.concentration, 0.5)
     tau = Gamma(jax.random.gamma(tau_key, shape, dtype=w.dtype), tau.rate)

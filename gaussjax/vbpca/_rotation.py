@@ -9,7 +9,7 @@ from jax import Array
 from gaussjax import linalg
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.linalg._basic import dot, einsum, symmetric
-from gaussjax.vbpca._algebra import backend_for, times
+from gaussjax.vbpca._algebra import times
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca._updates import relevance_precision
@@ -47,8 +47,7 @@ def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
     curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * dot(w.mean.T, w.mean)
     slope = stats.overall.m[0] + times(w.cov, tau[:, None] * stats.by_feature.m).sum(axis=0)
     slope -= beta * dot(posterior.mu.mean, w.mean)
-    with backend_for(1):
-        return linalg.solve(curvature, slope[:, None])[:, 0]
+    return linalg.solve(curvature, slope[:, None])[:, 0]
 
 
 def _best_turn(

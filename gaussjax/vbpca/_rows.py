@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 
 from gaussjax._arguments import ArrayLike
-from gaussjax.vbpca._algebra import backend_for
 from gaussjax.vbpca._running_sum import RunningSum
 
 # Entries in a chunk's largest array: a CPU wants them in its cache, an accelerator wants work.
@@ -59,8 +58,7 @@ class Rows(NamedTuple):
         """As in `Table`. Devices exchange their sums and nothing else."""
 
         def local(rows: Rows, *arguments: Any) -> Any:
-            with backend_for(len(rows.values)):
-                return _sum_over_chunks(summand, rows, arguments, row_size)
+            return _sum_over_chunks(summand, rows, arguments, row_size)
 
         return self.on_each_device(local, *arguments, summed=True)
 
@@ -68,8 +66,7 @@ class Rows(NamedTuple):
         """Concatenate `function(chunk, *arguments)`, whose leaves have an entry for each row."""
 
         def local(rows: Rows, *arguments: Any) -> Any:
-            with backend_for(len(rows.values)):
-                return _map_over_chunks(function, rows, arguments, row_size)
+            return _map_over_chunks(function, rows, arguments, row_size)
 
         return self.on_each_device(local, *arguments, summed=False)
 

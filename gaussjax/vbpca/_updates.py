@@ -10,7 +10,7 @@ from gaussjax import linalg
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
 from gaussjax.linalg._basic import diagonal, diagonal_matrix
-from gaussjax.vbpca._algebra import backend_for, complete_square
+from gaussjax.vbpca._algebra import complete_square
 from gaussjax.vbpca._posterior import Posterior
 from gaussjax.vbpca._statistics import Statistics, squared_error
 from gaussjax.vbpca.model import Prior
@@ -67,8 +67,7 @@ def _loadings(
     # Damping by that rounding keeps it definite and, as we solve for a move, biases no mean.
     damping = (w.dim + 8) * jnp.finfo(w.dtype).eps
     precision += diagonal_matrix(damping * diagonal(precision))
-    with backend_for(len(precision)):
-        if step_size is not None:
-            precision = _blend(linalg.inverse(w.cov), precision, step_size)
-        move, cov, _ = complete_square(precision, gradient)
+    if step_size is not None:
+        precision = _blend(linalg.inverse(w.cov), precision, step_size)
+    move, cov, _ = complete_square(precision, gradient)
     return Gaussian(w.mean + _blend(0, move, step_size), cov)

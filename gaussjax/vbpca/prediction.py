@@ -9,7 +9,7 @@ from jax import Array, lax
 from gaussjax._arguments import ArrayLike, as_mask, is_traced
 from gaussjax.forms import DiagonalGaussian, Gaussian, LowRankGaussian
 from gaussjax.linalg._basic import diagonal, dot
-from gaussjax.vbpca._algebra import backend_for, pack, packed_outer
+from gaussjax.vbpca._algebra import pack, packed_outer
 from gaussjax.vbpca._columns import column_names, warn_of_empty_columns
 from gaussjax.vbpca._draws import completed_table, drawn_parameters, filled
 from gaussjax.vbpca._inputs import require_count, require_model, rows_for
@@ -28,8 +28,7 @@ def transform(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> 
 def _transform(model: Model, rows: Rows) -> Gaussian:
     arguments = standardised(model), model.prior
     if rows.is_complete:
-        with backend_for(1):
-            return Gaussian(*latents_of(rows, *arguments)[:2])
+        return Gaussian(*latents_of(rows, *arguments)[:2])
     return Gaussian(*rows.map(latents_of, *arguments, row_size=model.w.dim**2)[:2])
 
 

@@ -16,6 +16,8 @@ from gaussjax._fusion.llvm.memory import Grid, Vectors
 from gaussjax._fusion.llvm.nodes import COPY, Map, Node, Recipe, Strided
 from gaussjax._fusion.llvm.values import BOOL
 
+_PARTIAL_SUMS = 16  # of a long sum, to keep its rounding error small
+
 
 class Graph(Interpreter):
     """`nodes` are in the order of their making; `inputs` and `outputs` are among them."""
@@ -79,6 +81,15 @@ class Graph(Interpreter):
         return np.broadcast_to(result, shape)
 
     def fold(self, name: str, dtype: np.dtype, terms: Entries, *, running: bool) -> Entries:
+        if name == "add" and not running and terms.ndim == 1 and len(terms) >= 2 * _PARTIAL_SUMS:
+            whole = len(terms) - len(terms) % _PARTIAL_SUMS
+            groups = terms[:whole].reshape(-1, _PARTIAL_SUMS)
+            partial = self._fold(name, dtype, groups, running=False)
+            left_over = [self.joinable(terms[whole:])] if whole < len(terms) else []
+            terms = np.concatenate([partial, *left_over])
+        return self._fold(name, dtype, terms, running=running)
+
+    def _fold(self, name: str, dtype: np.dtype, terms: Entries, *, running: bool) -> Entries:
         grid = Grid.of(terms.shape[1:], self._span)
         rows = terms.reshape(-1, grid.columns)
         span = self._span if grid.columns > 1 else 1
