@@ -37,7 +37,7 @@ requested = jax.make_user_context(default_value=None)
 _MOST_TILED_ENTRIES = 1100**2  # in one array; the compiler works through them one by one
 _MOST_TILED_WORK = 256**3  # in one step; past it, libraries that block for the cache win
 _MOST_STRAIGHT_WORK = 3000
-_MOST_TILED_ACROSS = 5 * 2**18  # bytes of a tile's arrays; past it, examples go one at a time
+_MOST_TILED_ACROSS = 3 * 2**19  # bytes of a tile's arrays; past it, examples go one at a time
 _MOST_IN_FEW_TILES = 32**2  # entries; fewer than four tiles of more would leave cores idle
 _CACHE_BYTES = 2**19
 _FETCHED_AHEAD = 2**13  # bytes, which hide the latency of memory

@@ -220,7 +220,8 @@ def orthogonalised_columns(count: int, vectors: Vectors) -> int:
 
 
 def _columns_at_once(count: int, vectors: Vectors) -> int:
-    return _even_share(ceiling(count, vectors.span), 6)
+    """Fewer in a larger matrix, so that they stay in the first cache."""
+    return _even_share(ceiling(count, vectors.span), min(max(512 // count, 3), 6))
 
 
 def _even_share(count: int, most: int) -> int:
