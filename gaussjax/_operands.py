@@ -15,6 +15,10 @@ class Operand(Batched):
     array: Array
 
 
+class Scalar(Operand):
+    _fields = {"array": 0}
+
+
 class Vector(Operand):
     _fields = {"array": 1}
 
@@ -36,6 +40,10 @@ def operand(
     array = as_floats(name, value, like.dtype)
     require_shape(name, array, *event, why=why)
     return (Vector if len(event) == 1 else Matrix)._of(array)
+
+
+def tolerance_operand(rtol: ArrayLike | None, like: Batched) -> Operand | None:
+    return None if rtol is None else Scalar._of(as_floats("rtol", rtol).astype(like.dtype))
 
 
 def mask_operand(observed: ArrayLike | None, dim: int) -> Vector | None:

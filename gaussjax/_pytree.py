@@ -83,12 +83,20 @@ class Batched:
         return self._of(*(changes.get(name, self.__dict__[name]) for name in self._fields))
 
     def _is_well_formed(self) -> Array | bool:
-        """For one example: whether a plain call should accept it as an argument."""
+        """For one example: whether any call should accept it as an argument."""
         return True
 
     def _has_valid_spread(self) -> Array | bool:
         """For one example: whether it may be returned as a result."""
         return True
+
+    def _is_semidefinite(self) -> Array | bool:
+        """For one example: the whole verdict, which may take a factorisation."""
+        return self._has_valid_spread()
+
+    def _unmasked(self, observed: Array) -> Self:
+        """For one example: with nothing at fault in the coordinates that are not observed."""
+        return self
 
     def _without_data(self) -> Self:
         """With zeros for the parts whose NaNs are the caller's own and pass through."""

@@ -1,14 +1,13 @@
 """Bayes' rule for a Gaussian prior and a linear-Gaussian model."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gaussjax._arguments import ArrayLike
+from gaussjax._correction import corrected, inverted
+from gaussjax._fusion import rarely
 from gaussjax._operands import mask_operand, operand
-from gaussjax._operation import nan_unless, run
+from gaussjax._operation import checked, nan_unless, run
 from gaussjax.forms import (
     AnyGaussian,
     CholeskyGaussian,
@@ -18,15 +17,22 @@ from gaussjax.forms import (
     PrecisionGaussian,
 )
 from gaussjax.forms.base import require_same_dim
-from gaussjax.forms.cholesky import given_leading, without_noise_pivots
-from gaussjax.linalg import _definite
-from gaussjax.linalg._basic import dot, gram, identity_like, inner, mask_rows, settle, symmetric
-from gaussjax.linalg._triangular import solve_lower, triangularise, triangularise_joint
-from gaussjax.linear import output_rows, predicted, require_model
+from gaussjax.linalg import _definite, _semidefinite
+from gaussjax.linalg._basic import (
+    deviations,
+    diagonal_matrix,
+    dot,
+    epsilon,
+    gram,
+    identity_like,
+    inner,
+    mask_rows,
+    symmetric,
+)
+from gaussjax.linalg._rounding import jitter, shares_of
+from gaussjax.linalg._triangular import triangularise
+from gaussjax.linear import output_scale, predicted, require_model, with_zero_noise_moving
 from gaussjax.linear_gaussian import LinearGaussian
-
-# From this many states to an output, rotating a factor beats triangularising it again.
-_STATES_PER_OUTPUT = 16
 
 
 def update(
@@ -34,7 +40,8 @@ def update(
 ) -> tuple[AnyGaussian, Array]:
     """The posterior of x given `y`, or its `observed` coordinates, and the log evidence log p(y).
 
-    The Cholesky and precision forms are kept; the others give a `Gaussian`.
+    The Cholesky and precision forms are kept; the others give a `Gaussian`. A precision may be
+    singular; the evidence is then the diffuse likelihood of Durbin and Koopman.
     """
     require_model(prior, model)
     dim = model.noise.dim
@@ -42,31 +49,69 @@ def update(
     return run(_update, prior=prior, model=model, y=seen, observed=mask_operand(observed, dim))
 
 
+@checked(masked=("model",))
 def _update(
     prior: AnyGaussian, model: LinearGaussian, y: Array, observed: Array | None
 ) -> tuple[AnyGaussian, Array]:
-    residual = y - model._mean_at(prior.mean)
     if observed is not None:
-        residual = mask_rows(observed, residual)
-        model = model._of(mask_rows(observed, model.matrix), model.noise._restrict(observed))
+        noise = model.noise._restrict(observed)._replace(mean=mask_rows(observed, model.noise.mean))
+        model, y = model._of(mask_rows(observed, model.matrix), noise), mask_rows(observed, y)
+    residual = y - model._mean_at(prior.mean)
     if isinstance(prior, PrecisionGaussian):
         return _update_precision(prior, model, residual, observed)
+    correction: Array | int = 0
+    if isinstance(model.noise, PrecisionGaussian):  # whitened, as it may have no covariance
+        root = _semidefinite.square_root(model.noise._precision())
+        correction = 0.5 * _semidefinite.log_pseudo_determinant(model.noise._precision())
+        unit = Gaussian._of(jnp.zeros_like(y), identity_like(y))
+        model, residual = model._of(inner(root, model.matrix), unit), inner(root, residual)
     if isinstance(model.noise, DiagonalGaussian | LowRankGaussian) and len(y) > prior.dim:
         posterior, evidence = _update_through_latents(prior, model, residual)
     else:
-        posterior, evidence, _ = _invert(prior, model, residual)
-    return posterior, evidence._log_density(residual, observed)
+        posterior, evidence, _ = inverted(prior, model, residual)
+    return posterior, evidence._log_density(residual, observed) + correction
 
 
 def reverse(prior: AnyGaussian, model: LinearGaussian) -> tuple[AnyGaussian, LinearGaussian]:
-    """p(y) and the model from y back to x: the backward step of a smoother."""
+    """p(y) and the model from y back to x: the backward step of a smoother.
+
+    p(y) may be singular, and the model then holds on its support.
+    """
     require_model(prior, model)
     return run(_reverse, prior=prior, model=model)
 
 
 def _reverse(prior: AnyGaussian, model: LinearGaussian) -> tuple[AnyGaussian, LinearGaussian]:
-    at_zero, evidence, gain = _invert(prior, model, -model._mean_at(prior.mean))
-    return evidence, LinearGaussian._of(gain, at_zero)
+    steadied = model._replace(noise=_steadied_noise(prior, model))
+    at_zero, _, gain = inverted(prior, steadied, -model._mean_at(prior.mean), may_drown=True)
+    return predicted(prior, model), LinearGaussian._of(gain, at_zero)
+
+
+def _steadied_noise(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
+    """With the rounding of y added, if that would otherwise decide part of the gain.
+
+    A smoother multiplies its gains, and so magnifies what it reads from a direction that the noise
+    hardly reaches. Counting ε^(2/3) of the noise as rounding balances that against what is lost.
+    """
+    fixed, (matrix, noise) = lax.stop_gradient((prior, (model.matrix, model.noise)))
+    evidence, eps = predicted(fixed, model._of(matrix, noise)), epsilon(matrix)
+    scale, is_factor = output_scale(fixed, matrix, noise), isinstance(prior, CholeskyGaussian)
+    floor = eps ** (2 / 3) * noise._variance() + ((16 * eps) ** 2 if is_factor else 8 * eps) * scale
+    lower = evidence.scale_tril if is_factor else _definite.factor(evidence.cov)
+    is_doubtful = ~jnp.all(shares_of(floor, lower) < 0.01)
+    floor += (scale == 0).astype(floor.dtype)  # a constant output has no gain, whatever its noise
+    if is_factor:
+        return _with_added_variance(model.noise, is_doubtful, floor)
+    lift = rarely(is_doubtful, lambda: floor + jitter(evidence.cov), jnp.zeros_like(floor))
+    return Gaussian._of(model.noise.mean, model.noise._covariance() + diagonal_matrix(lift))
+
+
+def _with_added_variance(noise: AnyGaussian, is_needed: Array, added: Array) -> CholeskyGaussian:
+    root = noise._root()
+    rows = jnp.concatenate([root, diagonal_matrix(jnp.where(is_needed, deviations(added), 0))], 1)
+    is_kept = isinstance(noise, CholeskyGaussian)
+    lower = rarely(is_needed, lambda: triangularise(rows), root) if is_kept else triangularise(rows)
+    return CholeskyGaussian._of(noise.mean, with_zero_noise_moving(lower, noise))
 
 
 def product(p: AnyGaussian, q: AnyGaussian) -> tuple[AnyGaussian, Array]:
@@ -85,68 +130,20 @@ def _product(p: AnyGaussian, q: AnyGaussian) -> tuple[AnyGaussian, Array]:
         result = DiagonalGaussian._of(p.mean + gain * (q.mean - p.mean), gain * q.variance)
         is_valid = p._has_valid_spread() & q._has_valid_spread()
         return nan_unless(is_valid, (result, total._log_prob(q.mean)))
-    if isinstance(p, CholeskyGaussian | PrecisionGaussian):
+    if isinstance(p, CholeskyGaussian | PrecisionGaussian) or isinstance(q, PrecisionGaussian):
         return _update(
             p, LinearGaussian._of(identity_like(p.mean), q._without_data()), q.mean, None
         )
     evidence, residual = Gaussian._of(p.mean, p._covariance() + q._covariance()), q.mean - p.mean
-    posterior = _correct(p, q, evidence, p._covariance(), residual, lambda a: a).posterior
+    posterior = corrected(p, None, q, evidence, p._covariance(), residual).posterior
     return posterior, evidence._log_density(residual)
-
-
-class _Inverted(NamedTuple):
-    posterior: AnyGaussian
-    evidence: AnyGaussian
-    gain: Array
-
-
-def _invert(prior: AnyGaussian, model: LinearGaussian, residual: Array) -> _Inverted:
-    if isinstance(prior, CholeskyGaussian):
-        return _invert_square_root(prior, model, residual)
-    cross = prior._times(model.matrix.T)
-    evidence = predicted(prior, model, cross)
-    return _correct(prior, model.noise, evidence, cross, residual, lambda a: dot(a, model.matrix.T))
-
-
-def _correct(
-    prior: AnyGaussian,
-    noise: AnyGaussian,
-    evidence: AnyGaussian,
-    cross: Array,
-    residual: Array,
-    to_outputs: Callable[[Array], Array],
-) -> _Inverted:
-    """`to_outputs` multiplies by Hᵀ from the right, and `cross` is what it makes of P."""
-    gain = evidence._solve(cross.T).T
-    # Joseph's form, (I − KH) P (I − KH)ᵀ + K R Kᵀ, in which the errors of P − KHP cancel.
-    reduced = prior._covariance() - dot(gain, cross.T)
-    excess = to_outputs(reduced) - noise._times(gain.T).T
-    cov = symmetric(reduced - dot(excess, gain.T))
-    cov = settle(cov, _definite.schur_rounding(evidence._covariance(), prior._covariance()))
-    return _Inverted(Gaussian._of(prior.mean + dot(gain, residual), cov), evidence, gain)
-
-
-def _invert_square_root(
-    prior: CholeskyGaussian, model: LinearGaussian, residual: Array
-) -> _Inverted:
-    root, count = prior._root(), len(residual)
-    if 0 < _STATES_PER_OUTPUT * count <= prior.dim:
-        joint = triangularise_joint(model.noise._lower(), dot(model.matrix, root), root)
-    else:
-        top = output_rows(prior, model)
-        bottom = jnp.pad(root, ((0, 0), (0, top.shape[1] - prior.dim)))
-        joint = triangularise(jnp.concatenate([top, bottom]))
-    lower = without_noise_pivots(joint)
-    evidence = CholeskyGaussian._of(model._mean_at(prior.mean), lower[:count, :count])
-    gain = solve_lower(evidence.scale_tril, lower[count:, :count].T, transpose=True).T
-    return _Inverted(given_leading(lower, prior.mean, residual), evidence, gain)
 
 
 def _update_through_latents(
     prior: AnyGaussian, model: LinearGaussian, residual: Array
 ) -> tuple[AnyGaussian, AnyGaussian]:
     """Many outputs with structured noise: y is low-rank plus diagonal, and costs O(m d²)."""
-    root = prior._lower()
+    root = prior._lower() if isinstance(prior, LowRankGaussian) else prior._root()
     noise_factor, noise_diag = model.noise._factor_and_diagonal()
     factor = jnp.concatenate([dot(model.matrix, root), noise_factor], axis=1)
     evidence = LowRankGaussian._of(residual, factor, noise_diag)
@@ -162,9 +159,10 @@ def _update_precision(
 ) -> tuple[PrecisionGaussian, Array]:
     weighted = model.noise._solve(model.matrix)
     precision = symmetric(prior.precision + inner(model.matrix, weighted))
-    shift = _definite.solve(precision, inner(weighted, residual))
-    # p(y) = p(y | x) p(x) / p(x | y) at the posterior mean, where no term is large.
-    likelihood = model.noise._log_density(residual - dot(model.matrix, shift), observed)
-    occam = prior._quadratic(shift) + prior._logdet() + _definite.logdet(precision)
+    shift = _semidefinite.solve(precision, inner(weighted, residual))
     posterior = PrecisionGaussian._of(prior.mean + shift, precision)
-    return nan_unless(_definite.is_definite(precision), (posterior, likelihood - 0.5 * occam))
+    # p(y) = p(y | x) p(x) / p(x | y) at the posterior mean, where no term is large.
+    likelihood = model.noise._diffuse_log_density(residual - dot(model.matrix, shift), observed)
+    occam = prior._diffuse_log_density(shift) - posterior._diffuse_log_density(0 * shift)
+    is_valid = _semidefinite.is_usable(prior._precision()) & _semidefinite.is_usable(precision)
+    return nan_unless(is_valid, (posterior, likelihood + occam))

@@ -8,12 +8,13 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_mask
 from gaussjax._indices import IndexLike, Split, split, take
-from gaussjax._operands import mask_operand, operand
-from gaussjax._operation import nan_unless, run
-from gaussjax.density import singular_log_prob
+from gaussjax._operands import mask_operand, operand, tolerance_operand
+from gaussjax._operation import checked, nan_unless, run
+from gaussjax.density import ALLOW_SINGULAR, singular_log_prob
 from gaussjax.forms.base import AnyGaussian, require_gaussian
 from gaussjax.forms.precision import PrecisionGaussian
 from gaussjax.linalg._basic import all_finite
+from gaussjax.linalg._support import Tolerance
 from gaussjax.linear_gaussian import LinearGaussian
 
 G = TypeVar("G", bound=AnyGaussian)
@@ -27,7 +28,7 @@ def condition(
     *,
     return_log_prob: Literal[False] = ...,
     allow_singular: bool = ...,
-    rtol: float | None = ...,
+    rtol: ArrayLike | None = ...,
 ) -> G: ...
 @overload
 def condition(
@@ -37,7 +38,7 @@ def condition(
     *,
     return_log_prob: Literal[True],
     allow_singular: bool = ...,
-    rtol: float | None = ...,
+    rtol: ArrayLike | None = ...,
 ) -> tuple[G, Array]: ...
 def condition(
     g: AnyGaussian,
@@ -46,7 +47,7 @@ def condition(
     *,
     return_log_prob: bool = False,
     allow_singular: bool = False,
-    rtol: float | None = None,
+    rtol: ArrayLike | None = None,
 ) -> Any:
     """The other coordinates, in ascending order, given x[`indices`] = `values`.
 
@@ -58,10 +59,12 @@ def condition(
     by = split("indices", indices, g.dim)
     given = operand("values", values, g, len(by.chosen), why="for one value per index")
     if allow_singular and not isinstance(g, PrecisionGaussian):
-        return run(_condition_singular, return_log_prob, rtol, g=g, by=by, values=given)
+        tolerance = tolerance_operand(rtol, g)
+        return run(_condition_singular, return_log_prob, rtol=tolerance, g=g, by=by, values=given)
     return run(_condition, return_log_prob, g=g, by=by, values=given)
 
 
+@checked(remedy=ALLOW_SINGULAR)
 def _condition(with_log_prob: bool, g: AnyGaussian, by: Split, values: Array) -> Any:
     posterior = g._condition(by, values - take(g.mean, by.chosen))
     return (
@@ -72,7 +75,7 @@ def _condition(with_log_prob: bool, g: AnyGaussian, by: Split, values: Array) ->
 
 
 def _condition_singular(
-    with_log_prob: bool, rtol: float | None, g: AnyGaussian, by: Split, values: Array
+    with_log_prob: bool, rtol: Tolerance, g: AnyGaussian, by: Split, values: Array
 ) -> Any:
     """Condition on a largest independent subset of the given coordinates; it fixes the others."""
     given, chosen = g._marginal(by.chosen, by.rest), jnp.asarray(by.chosen, int)
@@ -110,18 +113,35 @@ def _condition_masked(with_log_prob: bool, g: AnyGaussian, x: Array, observed: A
     return (posterior, g._log_prob(x, observed)) if with_log_prob else posterior
 
 
-def conditional(g: AnyGaussian, indices: IndexLike) -> LinearGaussian:
-    """The model from x[`indices`] to the other coordinates: factorise once, apply to many."""
+def conditional(
+    g: AnyGaussian,
+    indices: IndexLike,
+    *,
+    allow_singular: bool = False,
+    rtol: ArrayLike | None = None,
+) -> LinearGaussian:
+    """The model from x[`indices`] to the other coordinates: factorise once, apply to many.
+
+    With `allow_singular` and `rtol` it reads a largest independent subset, as `condition` does.
+    """
     require_gaussian("g", g)
-    return run(_conditional, g=g, by=split("indices", indices, g.dim))
+    is_singular = allow_singular and not isinstance(g, PrecisionGaussian)
+    by, tolerance = split("indices", indices, g.dim), tolerance_operand(rtol, g)
+    return run(_conditional, is_singular, rtol=tolerance, g=g, by=by)
 
 
-def _conditional(g: AnyGaussian, by: Split) -> LinearGaussian:
+@checked(remedy=ALLOW_SINGULAR)
+def _conditional(is_singular: bool, rtol: Tolerance, g: AnyGaussian, by: Split) -> LinearGaussian:
+    def given(g: AnyGaussian, values: Array) -> AnyGaussian:
+        if is_singular:
+            return _condition_singular(False, rtol, g, by, values)
+        return _condition(False, g, by, values)
+
     centred, origin = g._without_data(), jnp.zeros(len(by.chosen), g.dtype)
     # The conditional mean is linear in the given values; sweep along its shorter side.
     jacobian = jax.jacfwd if len(by.chosen) <= len(by.rest) else jax.jacrev
-    matrix = jacobian(lambda residual: centred._condition(by, residual).mean)(origin)
-    return LinearGaussian._of(matrix, _condition(False, g, by, origin))
+    matrix = jacobian(lambda values: given(centred, values).mean)(origin)
+    return LinearGaussian._of(matrix, given(g, origin))
 
 
 def marginal(g: G, keep: IndexLike) -> G:

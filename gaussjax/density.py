@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, broadcast_batches, require_type
-from gaussjax._operands import Vector, mask_operand, operand
-from gaussjax._operation import run, run_unchecked
+from gaussjax._operands import Vector, mask_operand, operand, tolerance_operand
+from gaussjax._operation import checked, run, run_unchecked
 from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian, require_gaussian, require_same_dim
 from gaussjax.gamma import Gamma, gamma_kl
-from gaussjax.linalg._basic import all_finite, dot, epsilon
-from gaussjax.linalg._semidefinite import log_volume
+from gaussjax.linalg._basic import all_finite, dot, epsilon, with_value
+from gaussjax.linalg._support import Tolerance, log_volume
+
+ALLOW_SINGULAR = "pass allow_singular=True"
 
 
 def log_prob(
@@ -23,7 +25,7 @@ def log_prob(
     observed: ArrayLike | None = None,
     *,
     allow_singular: bool = False,
-    rtol: float | None = None,
+    rtol: ArrayLike | None = None,
 ) -> Array:
     """The log density at `x`, or that of its `observed` coordinates.
 
@@ -34,29 +36,32 @@ def log_prob(
     require_gaussian("g", g)
     operands = {"g": g, "x": operand("x", x, g, g.dim), "observed": mask_operand(observed, g.dim)}
     if allow_singular:
-        return run(singular_log_prob, rtol, **operands)
+        return run(singular_log_prob, rtol=tolerance_operand(rtol, g), **operands)
     return run(_log_prob, **operands)
 
 
+@checked(masked=("g",), remedy=ALLOW_SINGULAR)
 def _log_prob(g: AnyGaussian, x: Array, observed: Array | None) -> Array:
     return g._log_prob(x, observed)
 
 
+@checked(masked=("g",))
 def singular_log_prob(
-    rtol: float | None, g: AnyGaussian, x: Array, observed: Array | None = None
+    rtol: Tolerance, g: AnyGaussian, x: Array, observed: Array | None = None
 ) -> Array:
     seen, residual = g._seen(observed), g._residual(x, observed)
-    support = seen._support(rtol)
+    is_far = jnp.sum(jnp.abs(residual)) == jnp.inf
+    support, residual = seen._support(rtol), jnp.where(is_far, 0, residual)
     basis = dot(support.pivots, residual)
     # A few deviations of the variance that was ignored, and the rounding of x itself.
     ignored = 16 * g.dim * epsilon(x) if rtol is None else rtol
-    magnitude = jnp.abs(g.mean) + jnp.abs(residual)
+    magnitude = jnp.abs(g._residual(jnp.zeros_like(x), observed)) + jnp.abs(residual)
     rounding = magnitude + dot(jnp.abs(support.spread), dot(support.pivots, magnitude))
     allowed = 4 * jnp.sqrt(ignored * seen._variance()) + 4 * epsilon(x) * rounding
     is_off = ~support.is_free & (jnp.abs(residual - dot(support.spread, basis)) > allowed)
     counted = support.is_free if observed is None else support.is_free & observed
     density = g._log_prob(x, counted) - log_volume(support) + 0 * jnp.sum(residual)
-    return density + jnp.where(jnp.any(is_off), -math.inf, 0)
+    return density + jnp.where(is_far | jnp.any(is_off), -math.inf, 0)
 
 
 def mahalanobis_squared(g: AnyGaussian, x: ArrayLike, observed: ArrayLike | None = None) -> Array:
@@ -66,8 +71,9 @@ def mahalanobis_squared(g: AnyGaussian, x: ArrayLike, observed: ArrayLike | None
     return run(_mahalanobis_squared, g=g, x=point, observed=mask)
 
 
+@checked(masked=("g",))
 def _mahalanobis_squared(g: AnyGaussian, x: Array, observed: Array | None) -> Array:
-    return g._seen(observed)._quadratic(g._residual(x, observed))
+    return g._seen(observed)._distance(g._residual(x, observed))
 
 
 def entropy(g: AnyGaussian, observed: ArrayLike | None = None) -> Array:
@@ -76,6 +82,7 @@ def entropy(g: AnyGaussian, observed: ArrayLike | None = None) -> Array:
     return run(_entropy, g=g, observed=mask_operand(observed, g.dim))
 
 
+@checked(masked=("g",))
 def _entropy(g: AnyGaussian, observed: Array | None) -> Array:
     return 0.5 * (g._seen(observed)._logdet() + (1 + LOG_TWO_PI) * g._count(observed))
 
@@ -90,6 +97,7 @@ def kl(p: AnyGaussian | Gamma, q: AnyGaussian | Gamma, observed: ArrayLike | Non
     return run(_kl, p=p, q=q, observed=mask_operand(observed, require_same_dim(p, q)))
 
 
+@checked(masked=("p", "q"))
 def _kl(p: AnyGaussian, q: AnyGaussian, observed: Array | None) -> Array:
     residual = q._residual(p.mean, observed)
     p, q = p._seen(observed), q._seen(observed)
@@ -97,7 +105,8 @@ def _kl(p: AnyGaussian, q: AnyGaussian, observed: Array | None) -> Array:
     trace = q._quadratic(factor) if factor.size else 0
     if diag is not None:
         trace += jnp.sum(diag * q._precision_diagonal())
-    return 0.5 * ((trace - p.dim) + (q._logdet() - p._logdet()) + q._quadratic(residual))
+    spread = (trace - p.dim) + (q._logdet() - p._logdet())
+    return 0.5 * (with_value(spread, jnp.maximum(spread, 0)) + q._distance(residual))
 
 
 def sample(key: Array, g: AnyGaussian, shape: int | Sequence[int] = ()) -> Array:
@@ -125,4 +134,4 @@ def is_valid(g: AnyGaussian) -> Array:
 
 
 def _is_valid(g: AnyGaussian) -> Array:
-    return all_finite(g.mean) & g._is_semidefinite()
+    return all_finite(g.mean) & g._is_well_formed() & g._is_semidefinite()

@@ -10,9 +10,9 @@ from gaussjax._operands import operand
 from gaussjax._operation import run
 from gaussjax.forms import AnyGaussian, CholeskyGaussian, Gaussian
 from gaussjax.forms.base import require_gaussian
-from gaussjax.forms.cholesky import without_noise_pivots
-from gaussjax.linalg._basic import dot, epsilon, settle, symmetric
-from gaussjax.linalg._triangular import triangularise
+from gaussjax.linalg._basic import dot, gram, symmetric
+from gaussjax.linalg._rounding import has_digits, mended
+from gaussjax.linalg._triangular import triangularise, with_vanishing_term
 from gaussjax.linear_gaussian import LinearGaussian
 
 
@@ -38,7 +38,7 @@ def affine(g: AnyGaussian, matrix: ArrayLike, offset: ArrayLike | None = None) -
 def _affine(g: AnyGaussian, matrix: Array, offset: Array | None) -> AnyGaussian:
     mean = dot(matrix, g.mean) if offset is None else dot(matrix, g.mean) + offset
     if isinstance(g, CholeskyGaussian):
-        return _from_rows(mean, dot(matrix, g._root()))
+        return g._of(mean, triangularise(dot(matrix, g._root()), (matrix, g._root())))
     return Gaussian._of(mean, _projected(g, matrix))
 
 
@@ -51,7 +51,8 @@ def predict(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
 def predicted(prior: AnyGaussian, model: LinearGaussian, cross: Array | None = None) -> AnyGaussian:
     mean = model._mean_at(prior.mean)
     if isinstance(prior, CholeskyGaussian):
-        return _from_rows(mean, output_rows(prior, model))
+        lower = triangularise(output_rows(prior, model), (model.matrix, prior._root()))
+        return prior._of(mean, with_zero_noise_moving(lower, model.noise))
     return Gaussian._of(mean, _projected(prior, model.matrix, model.noise, cross))
 
 
@@ -68,8 +69,13 @@ def _joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
         bottom = jnp.concatenate([dot(model.matrix, prior._root()), model.noise._lower()], axis=1)
         return CholeskyGaussian._of(mean, jnp.concatenate([top, bottom]))
     cross = prior._times(model.matrix.T)
-    corner = _projected(prior, model.matrix, model.noise, cross)
-    return Gaussian._of(mean, jnp.block([[prior._covariance(), cross], [cross.T, corner]]))
+    corner = symmetric(dot(model.matrix, cross) + model.noise._covariance())
+    cov = jnp.block([[prior._covariance(), cross], [cross.T, corner]])
+    scale = jnp.concatenate([prior._variance(), output_scale(prior, model.matrix, model.noise)])
+    # Where no output cancels, the whole is as valid as its parts.
+    return Gaussian._of(
+        mean, mended(cov, has_digits(cov, scale), 0, lambda *same: same, cov, scale)
+    )
 
 
 def output_rows(prior: CholeskyGaussian, model: LinearGaussian) -> Array:
@@ -77,8 +83,17 @@ def output_rows(prior: CholeskyGaussian, model: LinearGaussian) -> Array:
     return jnp.concatenate([dot(model.matrix, prior._root()), model.noise._root()], axis=1)
 
 
-def _from_rows(mean: Array, rows: Array) -> CholeskyGaussian:
-    return CholeskyGaussian._of(mean, without_noise_pivots(triangularise(rows)))
+def with_zero_noise_moving(lower: Array, noise: AnyGaussian) -> Array:
+    """A factor made from a square root of `noise`, which has no derivative at zero variance."""
+    if isinstance(noise, CholeskyGaussian):
+        return lower
+    return with_vanishing_term(lower, noise._covariance() - gram(noise._root()))
+
+
+def output_scale(g: AnyGaussian, matrix: Array, noise: AnyGaussian | None) -> Array:
+    """The variance that each output would have if no term cancelled another."""
+    scale = dot(jnp.square(matrix), g._variance())
+    return scale if noise is None else scale + noise._variance()
 
 
 def _projected(
@@ -87,4 +102,5 @@ def _projected(
     """A Σ Aᵀ, plus the covariance of `noise`; `cross` is Σ Aᵀ, if the caller has it."""
     cov = g._sandwich(matrix) if cross is None else dot(matrix, cross)
     cov = symmetric(cov if noise is None else cov + noise._covariance())
-    return settle(cov, 4 * g.dim * epsilon(cov) * dot(jnp.square(matrix), g._variance()))
+    scale = output_scale(g, matrix, noise)
+    return mended(cov, has_digits(cov, scale), g.dim, lambda *same: same, cov, scale)

@@ -9,7 +9,7 @@ from gaussjax._operands import operand
 from gaussjax._operation import run
 from gaussjax._pytree import Batched
 from gaussjax.forms.base import AnyGaussian, require_gaussian
-from gaussjax.linalg._basic import all_finite, dot
+from gaussjax.linalg._basic import dot, mask_rows
 
 
 class LinearGaussian(Batched):
@@ -34,11 +34,17 @@ class LinearGaussian(Batched):
     def _event_ndims(self) -> list[int]:
         return [2, *self.noise._event_ndims()]
 
-    def _is_well_formed(self) -> Array:
-        return all_finite(self.matrix) & self.noise._is_well_formed()
+    def _is_well_formed(self) -> Array | bool:
+        return self.noise._is_well_formed()
 
     def _has_valid_spread(self) -> Array | bool:
         return self.noise._has_valid_spread()
+
+    def _is_semidefinite(self) -> Array | bool:
+        return self.noise._is_semidefinite()
+
+    def _unmasked(self, observed: Array) -> Self:
+        return self._of(mask_rows(observed, self.matrix), self.noise._unmasked(observed))
 
     def _without_data(self) -> Self:
         return self._replace(noise=self.noise._without_data())

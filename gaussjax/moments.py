@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, require_shape
+from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, is_traced, require_shape
+from gaussjax._errors import bad_matrix_error, first_bad_example
 from gaussjax._operands import operand
-from gaussjax._operation import nan_unless, run
+from gaussjax._operation import nan_unless, run, run_unchecked
 from gaussjax.forms import AnyGaussian, DiagonalGaussian, LowRankGaussian
 from gaussjax.forms.base import require_gaussian
 from gaussjax.linalg._basic import diagonal_matrix, dot, symmetric
@@ -55,7 +57,8 @@ def _expected_quartic(g: AnyGaussian, a: Array, b: Array) -> Array:
 def expected_gram(g: AnyGaussian, weights: ArrayLike | None = None) -> Array:
     """Σᵢ ⟨wᵢwᵢᵀ⟩ over the last batch axis: ⟨WᵀW⟩ for a matrix with independent Gaussian rows.
 
-    `weights` of shape (..., n) gives one weighted sum for each leading index.
+    `weights` of shape (..., n) gives one weighted sum for each leading index. A row of weight zero
+    may hold anything.
     """
     require_gaussian("g", g)
     if not g.batch_shape:
@@ -64,13 +67,28 @@ def expected_gram(g: AnyGaussian, weights: ArrayLike | None = None) -> Array:
         weights = as_floats("weights", weights, g.dtype)
         require_shape("weights", weights, g.batch_shape[-1], why="for the last batch axis of g")
         broadcast_batches({"g": g.batch_shape, "weights": weights.shape})
-    return _expected_gram(g, weights)
+    total, is_bad = _checked_gram(g, weights)
+    if not is_traced(is_bad) and (is_bad := np.asarray(is_bad)).any():
+        rows = is_bad.reshape(-1, *is_bad.shape[is_bad.ndim - len(g.batch_shape) :]).any(axis=0)
+        raise bad_matrix_error(*first_bad_example(rows, {"g": g._without_data()}))
+    return total
 
 
 @jax.jit
-def _expected_gram(g: AnyGaussian, weights: Array | None) -> Array:
-    if weights is None:
-        weights = jnp.ones(g.batch_shape[-1:], g.dtype)
+def _checked_gram(g: AnyGaussian, weights: Array | None) -> tuple[Array, Array]:
+    """The sums, and which of their terms are bad."""
+    weights = jnp.ones(g.batch_shape[-1:], g.dtype) if weights is None else weights
+    is_valid = run_unchecked(_has_valid_spread, g=lax.stop_gradient(g))
+    is_valid, is_counted = jnp.broadcast_arrays(is_valid, weights != 0)
+    is_bad = is_counted & ~is_valid
+    return nan_unless(~is_bad.any(axis=-1)[..., None, None], _expected_gram(g, weights)), is_bad
+
+
+def _has_valid_spread(g: AnyGaussian) -> Array | bool:
+    return g._has_valid_spread()
+
+
+def _expected_gram(g: AnyGaussian, weights: Array) -> Array:
     rank = max(weights.ndim, len(g.batch_shape))
     weights = lax.expand_dims(weights, range(rank - weights.ndim))
     g = g[(None,) * (rank - len(g.batch_shape))]

@@ -21,6 +21,12 @@ def covariances(rng, batch, d):
     return root @ root.mT / (d + 3) + 0.5 * np.eye(d)
 
 
+def kernel(points, length):
+    """The squared-exponential kernel on a grid over [0, 1]."""
+    t = np.linspace(0, 1, points)
+    return np.exp(-0.5 * ((t[:, None] - t) / length) ** 2)
+
+
 def in_form(form, mean, cov, dtype="float32"):
     """The Gaussian with this covariance in one of the dense forms."""
     kind, convert = {

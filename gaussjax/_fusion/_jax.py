@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -74,3 +75,21 @@ def without_dead_steps(closed: Any) -> Any:
     """The jaxpr of `closed`, less all that no output needs, inside calls and branches too."""
     jaxpr = closed.jaxpr
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def narrowed_branches(step: Any, is_used: Sequence[bool]) -> Any:
+    """A `cond` without its unused results, and without the operands that only those needed."""
+    jaxprs = [branch.jaxpr for branch in step.params["branches"]]
+    reads = (partial_eval.dce_jaxpr(jaxpr, is_used)[1] for jaxpr in jaxprs)
+    is_read = [any(flags) for flags in zip(*reads, strict=True)]
+    if all(is_used) and all(is_read):
+        return step
+    branches = tuple(
+        core.ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr, is_used, is_read)[0], old.consts)
+        for jaxpr, old in zip(jaxprs, step.params["branches"], strict=True)
+    )
+    return step.replace(
+        invars=list(itertools.compress(step.invars, [True, *is_read])),
+        outvars=list(itertools.compress(step.outvars, is_used)),
+        params={**step.params, "branches": branches},
+    )

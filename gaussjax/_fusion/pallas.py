@@ -30,7 +30,7 @@ def run(program: Program, arguments: Sequence[Array], batch: int, platform: str)
     widths = [size_of(atom) for atom in (*program.inputs, *program.outputs)]
     tables = [_as_table(x, width, dtype) for x, width in zip(arguments, widths, strict=False)]
     staging = _plan_staging(widths, dtype)
-    arithmetic = ScalarProgram(program)
+    arithmetic = ScalarProgram(program, inlines_branches=True)
 
     def kernel(*refs: Any) -> None:
         # The last block overlaps its neighbour, and both write the same values there.

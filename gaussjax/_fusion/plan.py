@@ -201,7 +201,7 @@ def _work(step: Step) -> int:
             return size * math.isqrt(size) // 6
         case "triangular_solve", [size, right, _]:
             return right * math.isqrt(size) // 2
-        case "qr", [size, _, triangle]:
+        case "qr" | "gaussjax_gram_schmidt", [size, _, triangle]:
             return size * math.isqrt(triangle)
         case _, sizes:
             return 0 if kind_of(step) in (Kind.MOVE, Kind.SOURCE) else max(sizes)
@@ -264,8 +264,7 @@ def _tiling(stage: Stage) -> Tiling:
     lanes = min(width, _power_of_two(axis.length))
     atoms = [*program.inputs, *program.outputs]
     own = [size_of(atom) for atom, stride in zip(atoms, axis.strides, strict=True) if stride]
-    steps = [part for step in program.steps for part in _within(step)]
-    work = sum(map(_work, steps)) + 4 * sum(own)
+    work = sum(map(_work, program.steps)) + 4 * sum(own)
     span, largest = min(width, _power_of_two(2 * longest_axis(atoms) - 1)), max(own, default=0)
     suits_rows = (
         2 * lanes < span

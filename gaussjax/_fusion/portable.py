@@ -1,14 +1,15 @@
 """The accelerator back end in plain JAX: the whole batch at once, on the last axis."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gaussjax._fusion import slabs
-from gaussjax._fusion.ir.program import Program, shape_of
-from gaussjax._fusion.ir.scalars import ScalarProgram, apply_in_jax
+from gaussjax._fusion.ir.program import Program, shape_of, size_of
+from gaussjax._fusion.ir.scalars import Reader, ScalarProgram, apply_in_jax
 
 
 def run(
@@ -28,10 +29,21 @@ def _entry_by_entry(program: Program, arguments: Sequence[Array], lanes: int) ->
         index = np.unravel_index(position, shape_of(program.inputs[argument]))
         return jnp.broadcast_to(arguments[argument][tuple(map(int, index))], (lanes,))
 
-    outputs = ScalarProgram(program).evaluate(load, apply_in_jax)
-    return [
-        jnp.stack([jnp.broadcast_to(entry, (lanes,)) for entry in entries]).reshape(
-            *shape_of(atom), lanes
-        )
-        for entries, atom in zip(outputs, program.outputs, strict=True)
-    ]
+    def stacked(entries: Iterable[Any], atom: Any) -> Array:
+        rows = [jnp.broadcast_to(entry, (lanes,)) for entry in entries]
+        return jnp.stack(rows).reshape(*shape_of(atom), lanes)
+
+    def branch(rare: Program, flag: Array, operand: Reader) -> Reader:
+        def run() -> list[Array]:
+            arrays = [
+                stacked((operand(i, at) for at in range(size_of(atom))), atom)
+                for i, atom in enumerate(rare.inputs)
+            ]
+            return [x.reshape(-1, lanes) for x in slabs.evaluate(rare, arrays, lanes)]
+
+        blank = [jnp.zeros((size_of(atom), lanes), atom.aval.dtype) for atom in rare.outputs]
+        results = lax.cond(jnp.any(flag), run, lambda: blank)
+        return lambda output, position: results[output][position]
+
+    outputs = ScalarProgram(program).evaluate(load, apply_in_jax, branch)
+    return list(map(stacked, outputs, program.outputs))

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gaussjax._fusion import sharding
@@ -65,8 +66,13 @@ def _launch(arguments: Sequence[Any], kernel: Kernel, backend: str | None) -> li
 
 @fused_p.def_impl
 def _run_alone(*arguments: Array, **params: Any) -> list[Array]:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(fused_p.bind, **params))(*arguments)
+    # On a NaN, JAX's debugging would run this again without `jit`, for ever.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(functools.partial(fused_p.bind, **params))(*arguments)
+    for kind, is_kind in ("nan", np.isnan), ("inf", np.isinf):
+        if getattr(jax.config, f"jax_debug_{kind}s") and any(is_kind(x).any() for x in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in a gaussjax operation")
+    return results
 
 
 @fused_p.def_abstract_eval

@@ -1,5 +1,6 @@
 """Evaluates a program on batch-last arrays, a whole row or matrix of lanes at a time."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +11,14 @@ from jax import Array, lax
 
 from gaussjax._fusion.ir.branches import any_example_p
 from gaussjax._fusion.ir.program import Program, Step, bind, shape_of, size_of, variables
-from gaussjax._fusion.ir.table import Kind, kind_of
+from gaussjax._fusion.ir.table import Kind, branches, kind_of
 from gaussjax._fusion.ir.unrolled import EXPANSIONS
 
 _VIEWS = {"transpose", "slice", "squeeze", "reshape", "broadcast_in_dim", "split", "unstack"}
 _JOINS = {"concatenate", "stack", "pad"}
 _REREADING = {"triangular_solve", "dot_general"}
 _SAME_PARAMETERS = {"concatenate", "stack", "split", "unstack", "squeeze", "copy"}
-_STORING = {"cholesky", "triangular_solve", "qr"}
+_STORING = {"cholesky", "triangular_solve", "qr", "gaussjax_gram_schmidt", "cond"}
 
 # How the parameters of a data movement grow to carry a last axis of n lanes. `vmap` would move
 # that axis to the front, and XLA would then lay some arrays out that way.
@@ -70,6 +71,9 @@ def evaluate(program: Program, arguments: Sequence[Array], lanes: int) -> list[A
         axes = [-1 if jnp.ndim(value) > len(shape_of(atom)) else None for value, atom in pairs]
         if not any(axes):
             return bind(step, operands)
+        if kind_of(step) is Kind.BRANCH and axes[0] is None:
+            runs = [functools.partial(evaluate, b, operands[1:], lanes) for b in branches(step)]
+            return lax.switch(operands[0], runs)
         if step.primitive is any_example_p:
             return [jnp.any(operands[0])]
         results = zip(on_lanes(step, operands, axes), step.outvars, strict=True)

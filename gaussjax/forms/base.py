@@ -13,7 +13,7 @@ from gaussjax._operands import Matrix, Vector
 from gaussjax._operation import run, run_unchecked
 from gaussjax._pytree import Batched
 from gaussjax.linalg._basic import diagonal, dot, mask_rows
-from gaussjax.linalg._semidefinite import Support
+from gaussjax.linalg._support import Support, Tolerance
 from gaussjax.linalg._triangular import triangularise
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -89,14 +89,14 @@ class AnyGaussian(Batched, ABC):
         """Likewise for a mask; `residual` is zero elsewhere, and observed means may be anything."""
 
     @abstractmethod
-    def _support(self, rtol: float | None) -> Support: ...
+    def _support(self, rtol: Tolerance) -> Support: ...
 
     def _tidied(self) -> Self:
         """With exactly the structure that results promise."""
         return self
 
-    def _is_semidefinite(self) -> Array | bool:
-        return self._has_valid_spread()
+    def _unmasked(self, observed: Array) -> Self:
+        return self._restrict(observed)
 
     def _variance(self) -> Array:
         return diagonal(self._covariance())
@@ -143,8 +143,17 @@ class AnyGaussian(Batched, ABC):
     def _log_density(self, residual: Array, observed: Array | None = None) -> Array:
         """The log density at mean + `residual`, of a Gaussian that is already restricted."""
         return -0.5 * (
-            self._quadratic(residual) + self._logdet() + LOG_TWO_PI * self._count(observed)
+            self._distance(residual) + self._logdet() + LOG_TWO_PI * self._count(observed)
         )
+
+    def _diffuse_log_density(self, residual: Array, observed: Array | None = None) -> Array:
+        """The same, where a flat direction counts as having unit variance in the normaliser."""
+        return self._log_density(residual, observed)
+
+    def _distance(self, residual: Array) -> Array:
+        """`_quadratic`, which for an infinite point would subtract infinities."""
+        is_far = jnp.sum(jnp.abs(residual)) == jnp.inf
+        return self._quadratic(jnp.where(is_far, 0, residual)) + jnp.where(is_far, jnp.inf, 0)
 
     def _log_prob(self, x: Array, observed: Array | None = None) -> Array:
         return self._seen(observed)._log_density(self._residual(x, observed), observed)

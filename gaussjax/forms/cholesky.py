@@ -9,6 +9,7 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, is_traced, require_shape
 from gaussjax._errors import NotPositiveDefiniteError
+from gaussjax._fusion import rarely
 from gaussjax._indices import Coordinates, Split, chosen_then_rest, take
 from gaussjax._operands import Vector
 from gaussjax._operation import nan_unless, run_unchecked
@@ -24,8 +25,8 @@ from gaussjax.linalg._basic import (
     mask_rows,
     mask_square,
 )
-from gaussjax.linalg._semidefinite import Support, factor_support
-from gaussjax.linalg._triangular import live_pivots, log_abs_det, solve_lower, triangularise
+from gaussjax.linalg._support import Support, Tolerance, factor_support
+from gaussjax.linalg._triangular import log_abs_det, solve_lower, triangularise
 
 
 class CholeskyGaussian(AnyGaussian):
@@ -59,7 +60,7 @@ class CholeskyGaussian(AnyGaussian):
         if is_traced(lower):
             return
         with jax.ensure_compile_time_eval():
-            is_upper = _is_upper_triangular(lower)
+            is_upper = jax.jit(_is_upper_triangular)(lower)
             if is_upper.any():
                 index = np.argwhere(is_upper)[0].tolist()
                 raise NotPositiveDefiniteError(
@@ -68,7 +69,20 @@ class CholeskyGaussian(AnyGaussian):
                 )
 
     def _is_well_formed(self) -> Array:
-        return self._has_valid_spread()
+        return self._has_valid_spread() & self._is_lower()
+
+    def _is_lower(self) -> Array:
+        factor = jax.lax.stop_gradient(self.scale_tril)
+        might_be_upper = jnp.all(diagonal(factor[1:, :-1]) == 0)
+        return rarely(might_be_upper, lambda: ~_is_upper_triangular(factor), jnp.array(True))
+
+    def _unmasked(self, observed: Array) -> Self:
+        """Zeros would make a lower triangle look like an upper one."""
+        return self._replace(
+            scale_tril=jnp.where(
+                observed[:, None] | jnp.isfinite(self.scale_tril), self.scale_tril, 1
+            )
+        )
 
     def _has_valid_spread(self) -> Array:
         return all_finite(self._root())
@@ -91,10 +105,10 @@ class CholeskyGaussian(AnyGaussian):
         )
 
     def _covariance(self) -> Array:
-        return gram(self._root())
+        return nan_unless(self._is_lower(), gram(self._root()))
 
     def _variance(self) -> Array:
-        return jnp.sum(jnp.square(self._root()), axis=1)
+        return nan_unless(self._is_lower(), jnp.sum(jnp.square(self._root()), axis=1))
 
     def _times(self, columns: Array) -> Array:
         return dot(self._root(), inner(self._root(), columns))
@@ -120,15 +134,14 @@ class CholeskyGaussian(AnyGaussian):
     def _reordered(self, order: Coordinates) -> Array:
         if isinstance(order, tuple) and order == tuple(range(len(order))):
             return take(self._root(), order, order)
-        return without_noise_pivots(triangularise(take(self._root(), order)))
+        return triangularise(take(self._root(), order))
 
     def _restricted_rows(self, observed: Array) -> Array:
         padding = diagonal_matrix((~observed).astype(self.dtype))
         return jnp.concatenate([mask_rows(observed, self._root()), padding], axis=1)
 
     def _restrict(self, observed: Array) -> Self:
-        lower = triangularise(self._restricted_rows(observed))
-        return self._replace(scale_tril=without_noise_pivots(lower))
+        return self._replace(scale_tril=triangularise(self._restricted_rows(observed)))
 
     def _condition(self, by: Split, residual: Array) -> "CholeskyGaussian":
         order = chosen_then_rest(by)
@@ -136,20 +149,14 @@ class CholeskyGaussian(AnyGaussian):
 
     def _condition_masked(self, observed: Array, residual: Array) -> Self:
         rows = jnp.concatenate([self._restricted_rows(observed), self._restricted_rows(~observed)])
-        posterior = given_leading(without_noise_pivots(triangularise(rows)), self.mean, residual)
+        posterior = given_leading(triangularise(rows), self.mean, residual)
         lower = nan_unless(
             posterior._has_valid_spread(), mask_square(~observed, posterior.scale_tril)
         )
         return self._of(posterior.mean, lower)
 
-    def _support(self, rtol: float | None) -> Support:
+    def _support(self, rtol: Tolerance) -> Support:
         return factor_support(self._root(), rtol)
-
-
-def without_noise_pivots(lower: Array) -> Array:
-    """Zero the pivots left at rounding level, so that solving by them fails."""
-    noise = diagonal_matrix(jnp.where(live_pivots(lower), 0, diagonal(lower)))
-    return lower - jax.lax.stop_gradient(noise)
 
 
 def given_leading(joint_lower: Array, mean: Array, residual: Array) -> CholeskyGaussian:
@@ -160,7 +167,6 @@ def given_leading(joint_lower: Array, mean: Array, residual: Array) -> CholeskyG
     return CholeskyGaussian._of(mean + shift, leading._if_invertible(joint_lower[count:, count:]))
 
 
-@jax.jit
 def _is_upper_triangular(a: Array) -> Array:
     """Small entries pass, so that finite differences may step from a diagonal factor."""
     above = jnp.abs(jnp.triu(a, 1)) > 1e-3 * jnp.abs(a).max(axis=-2, keepdims=True, initial=0)

@@ -22,8 +22,9 @@ from gaussjax.linalg._basic import (
     symmetric,
     with_symmetric_tangent,
 )
-from gaussjax.linalg._batched import settled_schur
+from gaussjax.linalg._rounding import is_semidefinite, mended_schur
 from gaussjax.linalg._samples import sample_moments
+from gaussjax.linalg._support import Support, Tolerance, covariance_support
 
 
 class Gaussian(AnyGaussian):
@@ -51,7 +52,7 @@ class Gaussian(AnyGaussian):
         return are_variances(self._variance())
 
     def _is_semidefinite(self) -> Array:
-        return self._is_well_formed() & _semidefinite.is_semidefinite(self._covariance())
+        return is_semidefinite(self._covariance())
 
     def _covariance(self) -> Array:
         return symmetric(self.cov)
@@ -109,7 +110,7 @@ class Gaussian(AnyGaussian):
         self, mean: Array, block: Array, cross: Array, corner: Array, residual: Array
     ) -> Self:
         shift = _definite.regress(block, cross, residual)
-        return self._of(mean + shift, settled_schur(block, cross, corner))
+        return self._of(mean + shift, mended_schur(block, cross, corner))
 
-    def _support(self, rtol: float | None) -> _semidefinite.Support:
-        return _semidefinite.covariance_support(self._covariance(), rtol)
+    def _support(self, rtol: Tolerance) -> Support:
+        return covariance_support(self._covariance(), rtol)

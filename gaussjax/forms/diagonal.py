@@ -10,7 +10,7 @@ from gaussjax._indices import Coordinates, Split, take
 from gaussjax._operation import nan_unless
 from gaussjax.forms.base import AnyGaussian
 from gaussjax.linalg._basic import are_variances, deviations, diagonal_matrix, mask_rows
-from gaussjax.linalg._semidefinite import Support, axis_aligned_support
+from gaussjax.linalg._support import Support, Tolerance, axis_aligned_support
 
 
 class DiagonalGaussian(AnyGaussian):
@@ -86,7 +86,7 @@ class DiagonalGaussian(AnyGaussian):
         variance = self._restrict(observed)._if_invertible(mask_rows(~observed, self.variance))
         return self._of(_unless_nan(residual, self.mean), variance)
 
-    def _support(self, rtol: float | None) -> Support:
+    def _support(self, rtol: Tolerance) -> Support:
         return axis_aligned_support(self.variance != 0, self.dtype)
 
 

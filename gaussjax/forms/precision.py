@@ -7,11 +7,11 @@ from jax import Array
 
 from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
 from gaussjax._indices import Coordinates, Split, blocks, take
-from gaussjax._operands import operand
-from gaussjax._operation import nan_unless, run
-from gaussjax.forms.base import AnyGaussian
+from gaussjax._operands import Vector, operand
+from gaussjax._operation import checked, nan_unless, run
+from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian
 from gaussjax.forms.covariance import Gaussian
-from gaussjax.linalg import _definite
+from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
     are_variances,
     diagonal,
@@ -24,12 +24,17 @@ from gaussjax.linalg._basic import (
     symmetric,
 )
 from gaussjax.linalg._batched import symmetric_operand
-from gaussjax.linalg._semidefinite import Support, axis_aligned_support
+from gaussjax.linalg._rounding import is_semidefinite, mended_schur
+from gaussjax.linalg._support import Support, Tolerance, axis_aligned_support
 from gaussjax.linalg._triangular import solve_lower
 
 
 class PrecisionGaussian(AnyGaussian):
-    """N(`mean`, `precision`⁻¹), with positive definite `precision` (..., d, d)."""
+    """N(`mean`, `precision`⁻¹), with positive semidefinite `precision` (..., d, d).
+
+    A singular precision is flat along its null space. It may be updated, multiplied, conditioned
+    and marginalised, but has no covariance, density or draws.
+    """
 
     _fields = {"mean": 1, "precision": 2}
 
@@ -38,12 +43,15 @@ class PrecisionGaussian(AnyGaussian):
 
     @classmethod
     def from_natural(cls, shift: ArrayLike, precision: ArrayLike) -> "PrecisionGaussian":
-        """The Gaussian proportional to exp(−½ xᵀ `precision` x + xᵀ `shift`)."""
+        """The Gaussian proportional to exp(−½ xᵀ `precision` x + xᵀ `shift`).
+
+        If `precision` is singular, `shift` must lie in its range.
+        """
         matrix = symmetric_operand(
             "precision", as_floats("precision", precision, float_dtype(shift))
         )
         vector = operand("shift", shift, matrix, matrix.array.shape[-1], why="to match precision")
-        return run(_complete_the_square, shift=vector, precision=matrix)
+        return run(_complete_the_square, shift=_Shift._of(vector.array), precision=matrix)
 
     def _check_event_shapes(self, *arrays: Array) -> None:
         mean, precision = arrays
@@ -54,11 +62,13 @@ class PrecisionGaussian(AnyGaussian):
         return is_roughly_symmetric(self.precision)
 
     def _has_valid_spread(self) -> Array:
-        entries = diagonal(self.precision)
-        return are_variances(entries) & jnp.all(entries != 0)
+        return are_variances(diagonal(self.precision))
 
     def _is_semidefinite(self) -> Array:
-        return self._is_well_formed() & _definite.is_definite(self._precision())
+        return is_semidefinite(self._precision())
+
+    def _unmasked(self, observed: Array) -> Self:
+        return self
 
     def _precision(self) -> Array:
         return symmetric(self.precision)
@@ -76,6 +86,11 @@ class PrecisionGaussian(AnyGaussian):
         # Through the factor, as a sum of squares that cannot cancel.
         return jnp.sum(jnp.square(inner(_definite.cholesky(self._precision()), b)))
 
+    def _diffuse_log_density(self, residual: Array, observed: Array | None = None) -> Array:
+        distance = jnp.sum(residual * dot(self._precision(), residual))
+        logdet = _semidefinite.log_pseudo_determinant(self._precision())
+        return -0.5 * (distance - logdet + LOG_TWO_PI * self._count(observed))
+
     def _times(self, columns: Array) -> Array:
         return _definite.solve(self._precision(), columns)
 
@@ -87,13 +102,13 @@ class PrecisionGaussian(AnyGaussian):
 
     def _marginal(self, keep: Coordinates, dropped: Coordinates) -> Self:
         kept, cross, other = blocks(self.precision, keep, dropped)
-        return self._of(take(self.mean, keep), _definite.schur(symmetric(other), cross.T, kept))
+        return self._of(take(self.mean, keep), _integrated(symmetric(other), cross.T, kept))
 
     def _condition(self, by: Split, residual: Array) -> Self:
         _, cross, rest = blocks(self.precision, by.chosen, by.rest)
         rest = symmetric(rest)
-        mean = take(self.mean, by.rest) - _definite.solve(rest, inner(cross, residual))
-        return self._of(mean, nan_unless(_definite.is_definite(rest), rest))
+        mean = take(self.mean, by.rest) - _semidefinite.solve(rest, inner(cross, residual))
+        return self._of(mean, nan_unless(_semidefinite.is_usable(rest), rest))
 
     def _masked_blocks(self, observed: Array) -> tuple[Array, Array]:
         cross = jnp.where(~observed[:, None] & observed[None], self._precision(), 0)
@@ -101,18 +116,35 @@ class PrecisionGaussian(AnyGaussian):
 
     def _restrict(self, observed: Array) -> Self:
         corner = restrict(observed, self.precision)
-        return self._replace(precision=_definite.schur(*self._masked_blocks(observed), corner))
+        return self._replace(precision=_integrated(*self._masked_blocks(observed), corner))
 
     def _condition_masked(self, observed: Array, residual: Array) -> Gaussian:
         block, cross = self._masked_blocks(observed)
         cov = mask_square(~observed, _definite.inverse(block))
         return Gaussian._of(self.mean - _definite.solve(block, dot(cross, residual)), cov)
 
-    def _support(self, rtol: float | None) -> Support:
+    def _support(self, rtol: Tolerance) -> Support:
         return axis_aligned_support(jnp.ones(self.dim, bool), self.dtype)
 
 
+def _integrated(dropped: Array, cross: Array, kept: Array) -> Array:
+    return mended_schur(_semidefinite.jittered(dropped), cross, kept)
+
+
+class _Shift(Vector):
+    """Unlike other data, it can be at fault."""
+
+    def _without_data(self) -> Self:
+        return self._replace(
+            array=jnp.where(jnp.isfinite(self.array).all(-1, keepdims=True), self.array, 0)
+        )
+
+
+@checked(cause="is flat in a direction in which shift is not zero, so no Gaussian has this form.")
 def _complete_the_square(shift: Array, precision: Array) -> PrecisionGaussian:
     precision = symmetric(precision)
-    g = PrecisionGaussian._of(_definite.solve(precision, shift), precision)
-    return nan_unless(_definite.is_definite(precision), g)
+    mean = _semidefinite.solve(precision, shift)
+    terms = dot(jnp.abs(precision), jnp.abs(mean)) + jnp.abs(shift)
+    is_tilted = jnp.any(jnp.abs(dot(precision, mean) - shift) > 0.01 * terms)
+    g = PrecisionGaussian._of(nan_unless(~is_tilted, mean), precision)
+    return nan_unless(_semidefinite.is_usable(precision), g)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _HIGHEST = lax.Precision.HIGHEST  # the default is TF32 on recent GPUs and bfloat16 on TPUs
@@ -73,6 +74,10 @@ def epsilon(x: Array) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
+def tiny(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).tiny)
+
+
 def all_finite(x: Array) -> Array:
     return jnp.all(jnp.isfinite(x))
 
@@ -86,23 +91,22 @@ def deviations(variance: Array) -> Array:
     return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
-def is_roughly_symmetric(a: Array) -> Array:
-    """Finite, and symmetric to 0.1 on the correlation scale or to rounding in its largest entry."""
-    scale = jnp.sqrt(jnp.abs(diagonal(a)))
-    rounding = 16 * epsilon(a) * jnp.square(jnp.max(scale, initial=0))
-    return jnp.all(jnp.abs(a - a.T) <= 0.1 * scale[:, None] * scale[None] + rounding)
-
-
-def settle(cov: Array, rounding: Array) -> Array:
-    """Zero each coordinate whose variance is negative by no more than `rounding`."""
-    variance = diagonal(cov)
-    return _zero_others(cov, ~((variance < 0) & (variance >= -rounding)))
-
-
 @jax.custom_jvp
-def _zero_others(cov: Array, keep: Array) -> Array:
-    return mask_square(keep, cov)
+def with_value(x: Array, value: Array) -> Array:
+    """A better `value` for `x`, whose derivative stays that of `x`."""
+    return value
 
 
-# Mending a rounding error leaves the derivative as it was.
-_zero_others.defjvp(lambda primals, tangents: (_zero_others(*primals), tangents[0]))
+with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
+
+
+def lower_half(a: Array) -> Array:
+    """The lower-triangular X with X + Xᵀ = `a`."""
+    return a * (np.tri(len(a)) - 0.5 * np.eye(len(a))).astype(a.dtype)
+
+
+def is_roughly_symmetric(a: Array) -> Array:
+    """Finite, with each row within a hundredth of its column on the correlation scale."""
+    variance, skew = jnp.abs(diagonal(a)), a - a.T
+    weights = 1 / jnp.maximum(variance, tiny(a))
+    return jnp.all(jnp.sum(skew * (skew * weights[:, None]), axis=0) <= 1e-4 * variance)

@@ -9,7 +9,8 @@ from gaussjax._indices import IndexLike, Split, blocks, split
 from gaussjax._operands import Operand, operand
 from gaussjax._operation import nan_unless, run
 from gaussjax.linalg import _definite
-from gaussjax.linalg._basic import are_variances, diagonal, is_roughly_symmetric, settle, symmetric
+from gaussjax.linalg._basic import are_variances, diagonal, is_roughly_symmetric, symmetric
+from gaussjax.linalg._rounding import is_semidefinite, mended_schur
 
 
 class Symmetric(Operand):
@@ -18,15 +19,14 @@ class Symmetric(Operand):
     def _is_well_formed(self) -> Array:
         return is_roughly_symmetric(self.array)
 
+    def _is_semidefinite(self) -> Array:
+        return is_semidefinite(symmetric(self.array))
+
 
 def symmetric_operand(name: str, a: ArrayLike) -> Symmetric:
     array = as_floats(name, a)
     require_shape(name, array, "d", "d")
     return Symmetric._of(array)
-
-
-def settled_schur(block: Array, cross: Array, corner: Array) -> Array:
-    return settle(_definite.schur(block, cross, corner), _definite.schur_rounding(block, corner))
 
 
 def cholesky(a: ArrayLike) -> Array:
@@ -67,7 +67,7 @@ def schur_complement(a: ArrayLike, indices: IndexLike) -> Array:
 
 def _schur_complement(a: Array, by: Split) -> Array:
     block, cross, corner = blocks(a, by.chosen, by.rest)
-    complement = settled_schur(symmetric(block), cross, corner)
+    complement = mended_schur(symmetric(block), cross, corner)
     return nan_unless(are_variances(diagonal(complement)), complement)
 
 

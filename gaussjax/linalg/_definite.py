@@ -5,7 +5,7 @@ Each one factorises for itself; a fused kernel merges the repeats into one elimi
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gaussjax._fusion import if_shared
 from gaussjax._fusion._jax import cholesky_p
@@ -18,23 +18,18 @@ Arrays = tuple[Array, ...]
 _SMALLEST_IN_HALVES = 8
 
 
-def _factor(a: Array) -> Array:
+def factor(a: Array) -> Array:
     """The Cholesky factor, with anything above its diagonal."""
     return cholesky_p.bind(a)
 
 
-def cancellation(a: Array) -> Array:
-    """By what factor each pivot is smaller than the diagonal entry that it came from."""
-    return lax.stop_gradient(diagonal(a) / jnp.square(diagonal(_factor(a))))
-
-
 def is_definite(a: Array) -> Array:
     """Whether every pivot is finite and stands clear of its own rounding error."""
-    return jnp.all(cancellation(a) < 0.25 / epsilon(a))
+    return jnp.all(diagonal(a) / jnp.square(diagonal(factor(a))) < 0.25 / epsilon(a))
 
 
 def unchecked_cholesky(a: Array) -> Array:
-    return jnp.tril(_factor(a))
+    return jnp.tril(factor(a))
 
 
 def cholesky(a: Array) -> Array:
@@ -42,11 +37,11 @@ def cholesky(a: Array) -> Array:
 
 
 def _whiten(a: Array, b: Array) -> Array:
-    return solve_lower(_factor(a), b)
+    return solve_lower(factor(a), b)
 
 
 def _solve(a: Array, b: Array) -> Array:
-    return nan_unless(is_definite(a), solve_lower(_factor(a), _whiten(a, b), transpose=True))
+    return nan_unless(is_definite(a), solve_lower(factor(a), _whiten(a, b), transpose=True))
 
 
 @jax.custom_jvp
@@ -64,7 +59,7 @@ def _solve_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def inverse(a: Array) -> Array:
-    return nan_unless(is_definite(a), _inverse_from_factor(_factor(a)))
+    return nan_unless(is_definite(a), _inverse_from_factor(factor(a)))
 
 
 def _inverse_from_factor(lower: Array) -> Array:
@@ -88,7 +83,7 @@ def _inverse_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def logdet(a: Array) -> Array:
-    return nan_unless(is_definite(a), 2 * log_abs_det(_factor(a)))
+    return nan_unless(is_definite(a), 2 * log_abs_det(factor(a)))
 
 
 @logdet.defjvp
@@ -137,9 +132,3 @@ def _schur_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     (block, cross, _), (d_block, d_cross, d_corner) = primals, tangents
     gain = solve(block, cross)
     return schur(*primals), symmetric(d_corner + inner(gain, dot(d_block, gain) - 2 * d_cross))
-
-
-def schur_rounding(block: Array, corner: Array) -> Array:
-    """How far below zero rounding alone may push each diagonal entry of `schur`."""
-    relative = 16 * epsilon(block) * (1 + jnp.sum(cancellation(block)))
-    return jnp.minimum(relative, 0.03) * diagonal(corner)

@@ -31,18 +31,31 @@ def sample_moments(x: ArrayLike, weights: ArrayLike | None) -> tuple[Array, Arra
     require_shape("x", x, "n", "d")
     if x.shape[-2] == 0:
         raise ValueError("x needs a row, and has none")
-    origin = np.zeros(1)
-    if isinstance(x, np.ndarray):  # centred before narrowing, which could erase its spread
-        origin = np.nan_to_num(x, posinf=0, neginf=0).mean(axis=-2, keepdims=True, dtype=float)
-        x, origin = x - origin, origin[..., 0, :]
-    origin, x = origin.astype(dtype), x.astype(dtype)
     if weights is not None:
-        weights = as_floats("weights", weights, x.dtype)
+        weights = as_floats("weights", weights, dtype).astype(dtype)
         require_shape("weights", weights, x.shape[-2], why="for the rows of x")
         broadcast_batches({"x": x.shape[:-2], "weights": weights.shape[:-1]})
         if not is_traced(weights) and not _can_be_normalised(np.asarray(weights)):
             raise ValueError("x needs a row of positive weight, and no weight may be negative")
+    origin = np.zeros(1)
+    with np.errstate(over="ignore", invalid="ignore"):  # in rows that may have no weight
+        if isinstance(x, np.ndarray) and x.dtype != dtype:  # narrowing could erase its spread
+            origin = np.nan_to_num(_typical_row(x, weights).astype(float), posinf=0, neginf=0)
+            x = x - origin[..., None, :]
+        origin, x = origin.astype(dtype), x.astype(dtype)
     return _weighted_moments(origin, x, weights)
+
+
+def _typical_row(x: np.ndarray, weights: Any) -> np.ndarray:
+    """Near the mean of the rows that count."""
+    if weights is None:
+        return x.mean(axis=-2, dtype=float)
+    if is_traced(weights):
+        return np.median(np.where(np.isfinite(x), x, np.nan_to_num(x[..., :1, :])), axis=-2)
+    shares = np.asarray(weights, float)[..., None, :]
+    return (shares @ np.nan_to_num(x, posinf=0, neginf=0) / shares.sum(-1, keepdims=True))[
+        ..., 0, :
+    ]
 
 
 def _can_be_normalised(weights: np.ndarray) -> bool:

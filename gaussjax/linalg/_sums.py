@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gaussjax._fusion import fuse
-from gaussjax.linalg._basic import dot, einsum, inner
+from gaussjax.linalg._basic import dot, einsum, inner, mask_rows
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
@@ -19,9 +19,9 @@ def weighted_sum(weights: Array, terms: Array) -> Array:
     batch, event = terms.shape[: weights.ndim], terms.shape[weights.ndim :]
     weights, flat = _merged_if_shared(weights, batch[-1]), terms.reshape(*batch, math.prod(event))
     if _has_one_sum_each(weights, terms):
-        total = fuse(jnp.multiply, (weights, flat), (0, 1), sums=True)
+        total = fuse(lambda w, x: w * jnp.where(w != 0, x, 0), (weights, flat), (0, 1), sums=True)
     else:
-        total = _product(weights, flat)
+        total = _product(*_finite_terms(weights, flat))
     return total.reshape(total.shape[:-1] + event)
 
 
@@ -33,19 +33,35 @@ def sum_of_outer_products(weights: Array, columns: Array) -> Array:
     if _has_one_sum_each(weights, columns) or not can_be_cut:
         rows, shares = columns.mT, weights[..., None]
         blocks = in_blocks(columns[..., 0], weights) if rows.shape[-2] == 1 else (rows, shares)
-        return fuse(lambda c, w: inner(w[:, None] * c, c), blocks, (2, 1), sums=True)
+        return fuse(_outer_products, blocks, (2, 1), sums=True)
+    weights, columns = _finite_terms(weights, columns)
 
     def chunk(start: Array | int, length: int) -> Array:
         part = lax.dynamic_slice_in_dim(columns, start, length, axis=-3)
         is_one_column = part.shape[-1] == 1
         products = part * part.mT if is_one_column else dot(part, part.mT)
-        return weighted_sum(lax.dynamic_slice_in_dim(weights, start, length, -1), products)
+        flat = products.reshape(*products.shape[:-2], dim * dim)
+        total = _product(lax.dynamic_slice_in_dim(weights, start, length, -1), flat)
+        return total.reshape(*total.shape[:-1], dim, dim)
 
     length = max(_CHUNK_ENTRIES // max(dim, 1) ** 2, 1)
     whole, left_over = divmod(count, length)
     total = chunk(whole * length, left_over)
     add_chunk = jax.checkpoint(lambda i, total: total + chunk(i * length, length))
     return lax.fori_loop(0, whole, add_chunk, total) if whole else total
+
+
+def _outer_products(rows: Array, weights: Array) -> Array:
+    rows = mask_rows(weights != 0, rows)
+    return inner(weights[:, None] * rows, rows)
+
+
+def _finite_terms(weights: Array, terms: Array) -> tuple[Array, Array]:
+    """A term that is not finite, or whose square is not, spoils only the sums that count it."""
+    event = tuple(range(weights.ndim, terms.ndim))
+    is_finite = jnp.isfinite(terms * terms if len(event) > 1 else terms).all(event, keepdims=True)
+    weights = jnp.where(is_finite.squeeze(event) | (weights == 0), weights, jnp.nan)
+    return weights, jnp.where(is_finite, terms, 0)
 
 
 def in_blocks(rows: Array, weights: Array | None) -> tuple[Array, Array | None]:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from gaussjax._fusion._jax import core
+from gaussjax._fusion._jax import core, narrowed_branches
 
 Shape: TypeAlias = tuple[int, ...]
 Step: TypeAlias = core.JaxprEqn
@@ -49,7 +49,7 @@ def is_factorisation(step: Step) -> bool:
 
 
 def is_matrix_step(step: Step) -> bool:
-    return is_factorisation(step) or step.primitive.name == "dot_general"
+    return is_factorisation(step) or step.primitive.name in ("dot_general", "gaussjax_gram_schmidt")
 
 
 def pick(items: Sequence[Any], positions: Iterable[int]) -> list[Any]:
@@ -139,6 +139,15 @@ class Program:
             sources.update(dict.fromkeys(step.outvars, union(step.invars)))
         return [union([atom]) for atom in self.outputs]
 
+    @cached_property
+    def form(self) -> Any:
+        """Equal for flat programs that differ only in the names of their variables."""
+        names: dict[Any, Any] = {v: (v.aval, x.tobytes()) for v, x in self.constants.items()}
+        made = (v for step in self.steps for v in step.outvars)
+        names |= {v: (i, v.aval) for i, v in enumerate([*self.inputs, *made])}
+        steps = [(s.primitive, _parameters(s), *map(names.get, s.invars)) for s in self.steps]
+        return *steps, *map(names.get, self.outputs)
+
     @property
     def dtype(self) -> np.dtype:
         """The float type that the program computes in."""
@@ -149,7 +158,7 @@ class Program:
         return f"Program({len(self.steps)} steps)"
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def flatten(closed: core.ClosedJaxpr, kept: Container[str] = ()) -> Program:
     """Inline calls, other than the `kept` kinds, then drop repeated and unused steps.
 
@@ -173,7 +182,7 @@ def flatten(closed: core.ClosedJaxpr, kept: Container[str] = ()) -> Program:
             return Program.of(step.params[_CALLS[name]]).run(operands, inline, constant)
         if name == "stop_gradient" and name not in kept:
             return operands
-        key = (name, tuple(step.params.items()), *operands)
+        key = (name, _parameters(step), *operands)
         if key not in steps:
             results = [core.Var(atom.aval) for atom in step.outvars]
             steps[key] = step.replace(invars=operands, outvars=results)
@@ -181,4 +190,22 @@ def flatten(closed: core.ClosedJaxpr, kept: Container[str] = ()) -> Program:
 
     nested = Program.of(closed)
     outputs = nested.run(nested.inputs, inline, constant)
-    return Program((), constants, list(steps.values()), ()).slice(nested.inputs, outputs)
+    needed, kept_steps = set(outputs), []
+    for step in reversed(steps.values()):
+        if any(is_used := [result in needed for result in step.outvars]):
+            kept_steps.append(narrowed_branches(step, is_used) if _is_branch(step) else step)
+            needed.update(kept_steps[-1].invars)
+    return Program(nested.inputs, constants, kept_steps[::-1], outputs)
+
+
+def _is_branch(step: Step) -> bool:
+    return step.primitive.name == "cond"
+
+
+def _parameters(step: Step) -> Any:
+    """Branches count by what they compute, as each tracing of one makes a new object."""
+    if _is_branch(step):
+        return tuple(
+            flatten(branch, DERIVATIVE_RULES[1:]).form for branch in step.params["branches"]
+        )
+    return tuple(step.params.items())

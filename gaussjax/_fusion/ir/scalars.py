@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from gaussjax._fusion.ir.entries import COMMUTATIVE, Entries, Interpreter
 from gaussjax._fusion.ir.program import Program, Step, flatten, shape_of, trace
-from gaussjax._fusion.ir.table import TABLE, Kind, kind_of
+from gaussjax._fusion.ir.table import TABLE, Kind, branches, kind_of
 from gaussjax._fusion.ir.unrolled import EXPANSIONS
 
 
@@ -30,19 +30,51 @@ class Operation(NamedTuple):
     operands: tuple[int, ...]
 
 
+class Branch(NamedTuple):
+    """A program that runs only if `flag` holds in some example."""
+
+    program: Program
+    flag: int
+    operands: list[Entries]
+
+
+class Outcome(NamedTuple):
+    """An entry of a branch's result, which may be anything if the branch did not run."""
+
+    branch: int
+    output: int
+    position: int
+
+
+Node: TypeAlias = Load | Constant | Operation | Branch | Outcome
+Reader: TypeAlias = Callable[[int, int], Any]
+"""Gives the entry of an argument or a result at a position."""
+
+
 def is_straight(program: Program) -> bool:
     """Whether `ScalarProgram` takes this program of supported steps."""
-    return all(kind_of(step) not in (Kind.INDEXED, Kind.BRANCH) for step in program.steps)
+    return all(
+        all(map(is_straight, branches(step))) if kind is Kind.BRANCH else kind is not Kind.INDEXED
+        for step in program.steps
+        for kind in [kind_of(step)]
+    )
 
 
 class ScalarProgram(Interpreter):
-    """A list of nodes, one for each entry that is loaded, known or computed."""
+    """A list of nodes, one for each entry that is loaded, known or computed.
 
-    def __init__(self, program: Program) -> None:
-        self.nodes: list[Load | Constant | Operation] = []
+    Unless `inlines_branches`, the second branch of a `cond` stays whole, as a node of its own.
+    """
+
+    def __init__(self, program: Program, *, inlines_branches: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self._inlines_branches = inlines_branches
         self._numbers: dict[Any, int] = {}
         self._skips_zeros = False  # only linear algebra may: elsewhere 0 * NaN must show
-        arguments = [self._loads(i, shape_of(atom)) for i, atom in enumerate(program.inputs)]
+        arguments = [
+            self._array(functools.partial(Load, i), shape_of(atom))
+            for i, atom in enumerate(program.inputs)
+        ]
         self.outputs = self.interpret(program, arguments)
 
     @functools.cached_property
@@ -50,28 +82,47 @@ class ScalarProgram(Interpreter):
         """The nodes that the outputs depend on, in order."""
         needed = {int(number) for output in self.outputs for number in output.flat}
         for number in reversed(range(len(self.nodes))):
-            if number in needed and isinstance(node := self.nodes[number], Operation):
-                needed.update(node.operands)
+            match self.nodes[number] if number in needed else None:
+                case Operation(operands=operands):
+                    needed.update(operands)
+                case Branch(flag=flag, operands=arrays):
+                    needed.update([flag], *(x.ravel().tolist() for x in arrays))
+                case Outcome(branch=branch):
+                    needed.add(branch)
         return sorted(needed)
 
     def evaluate(
-        self, load: Callable[[int, int], Any], apply: Callable[..., Any]
+        self,
+        load: Reader,
+        apply: Callable[..., Any],
+        branch: Callable[[Program, Any, Reader], Reader] | None = None,
     ) -> list[Iterator[Any]]:
         """Each output's entries in row-major order. Constants stay NumPy scalars.
 
-        `apply` takes an operation's name, the dtype of its result, and its operands.
+        `apply` takes an operation's name, the dtype of its result, and its operands. `branch` runs
+        a program on a flag and on arguments that it reads, and gives a reader of the results.
         """
         values: dict[int, Any] = {}
 
-        def read(number: int) -> Any:
-            if number not in values:  # loaded at first use, to hold few registers
-                node = self.nodes[number]
-                values[number] = load(*node) if isinstance(node, Load) else node[0]
+        def fetch(number: int) -> Any:
+            match node := self.nodes[number]:
+                case Load() if number not in values:
+                    return load(*node)
+                case Outcome() if number not in values:
+                    return values[node.branch](node.output, node.position)
+            return node.value if isinstance(node, Constant) else values[number]
+
+        def read(number: int) -> Any:  # loaded at first use, to hold few registers
+            values[number] = fetch(number)
             return values[number]
 
         for number in self.needed:
-            if isinstance(node := self.nodes[number], Operation):
-                values[number] = apply(node.name, node.dtype, *map(read, node.operands))
+            match node := self.nodes[number]:
+                case Operation():
+                    values[number] = apply(node.name, node.dtype, *map(read, node.operands))
+                case Branch(program, flag, arrays) if branch:
+                    operand = lambda i, at, arrays=arrays: fetch(arrays[i].flat[at])  # noqa: E731
+                    values[number] = branch(program, read(flag), operand)
         return [map(read, output.flat) for output in self.outputs]
 
     def constant(self, values: Any) -> Entries:
@@ -98,6 +149,8 @@ class ScalarProgram(Interpreter):
         return total
 
     def other(self, step: Step, dtype: np.dtype, operands: list[Entries]) -> Sequence[Entries]:
+        if kind_of(step) is Kind.BRANCH:
+            return self._either(step, operands[0], operands[1:])
         expansion = functools.partial(EXPANSIONS[step.primitive.name], step, lambda x: x)
         expanded = flatten(trace(expansion, (atom.aval for atom in step.invars)))
         self._skips_zeros = True
@@ -105,15 +158,33 @@ class ScalarProgram(Interpreter):
         self._skips_zeros = False
         return results
 
-    def _node(self, key: Any, node: Load | Constant | Operation) -> int:
+    def _either(self, step: Step, index: Entries, operands: list[Entries]) -> list[Entries]:
+        usual, rare = branches(step)
+        flag = self.apply("gt", np.dtype(bool), index, self.constant(np.int32(0)))
+        if self._inlines_branches:
+            outcomes = self.interpret(rare, operands)
+        else:
+            branch = self._node(object(), Branch(rare, int(flag), operands))
+            outcomes = [
+                self._array(functools.partial(Outcome, branch, i), shape_of(atom))
+                for i, atom in enumerate(rare.outputs)
+            ]
+        return [
+            self.apply("select_n", atom.aval.dtype, flag, *pair)
+            for atom, *pair in zip(
+                rare.outputs, self.interpret(usual, operands), outcomes, strict=True
+            )
+        ]
+
+    def _node(self, key: Any, node: Node) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[key]
 
-    def _loads(self, argument: int, shape: tuple[int, ...]) -> Entries:
-        loads = (Load(argument, position) for position in range(int(np.prod(shape))))
-        return np.array([self._node(load, load) for load in loads], int).reshape(shape)
+    def _array(self, node_at: Callable[[int], Node], shape: tuple[int, ...]) -> Entries:
+        nodes = map(node_at, range(int(np.prod(shape))))
+        return np.array([self._node(node, node) for node in nodes], int).reshape(shape)
 
     def _constant(self, value: np.generic) -> int:
         return self._node((value.dtype.char, value.tobytes()), Constant(value))

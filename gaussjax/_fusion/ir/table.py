@@ -190,6 +190,7 @@ TABLE: dict[str, Row] = {
     ),
     # Up to the signs of R's rows.
     "qr": Row(Kind.MATRIX, dtypes="f", accepts=_is_one_matrix),
+    "gaussjax_gram_schmidt": Row(Kind.MATRIX, dtypes="f", accepts=_is_one_matrix),
     "gather": Row(
         Kind.INDEXED,
         parameters=(*_INDEXING, "slice_sizes", "fill_value", "out_sharding"),

@@ -29,11 +29,6 @@ def forward_form(step: Step, triangle: Any, b: Any) -> tuple[Any, Any, Callable[
     return lower, turned(b, left_side)[order], lambda x: turned(x[order], left_side)
 
 
-def lost_in_rounding(rows: int, dtype: Any) -> Any:
-    """The share of a column's square below which Gram-Schmidt leaves only rounding of it."""
-    return 4 * rows * jnp.finfo(dtype).eps ** 2
-
-
 def _cholesky(step: Step, keep: Keep, a: Array) -> list[Array]:
     """By rows of U = Lᵀ, each from the diagonal on."""
     rows = []
@@ -54,13 +49,13 @@ def _triangular_solve(step: Step, keep: Keep, triangle: Array, b: Array) -> list
 
 
 def _qr(step: Step, keep: Keep, a: Array) -> list[Array]:
-    """Modified Gram-Schmidt. A column that is lost in rounding gives a zero row of R."""
+    """Modified Gram-Schmidt. A column of which nothing is left gives a zero row of R."""
     directions, rows = [], []
-    for lost in _rows(keep(lost_in_rounding(len(a), a.dtype) * _fold(lax.add, a * a))):
+    for _ in range(a.shape[1]):
         column = _at(a, 0, axis=1)
         overlaps = keep(_fold(lax.add, column[:, None] * a))
         square = _at(overlaps, 0)
-        inverse_norm = keep(jnp.where(square <= lost, 0, 1 / lax.sqrt(square)))
+        inverse_norm = keep(jnp.where(square <= 0, 0, 1 / lax.sqrt(square)))
         directions.append(keep(column * inverse_norm[None]))
         rows.append(overlaps * inverse_norm[None])
         a = keep(_tail(a, 1) - _outer(directions[-1], _tail(rows[-1])))
@@ -123,6 +118,7 @@ EXPANSIONS: dict[str, Callable[..., list[Array]]] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
     "qr": _qr,
+    "gaussjax_gram_schmidt": _qr,
     "dot_general": _dot_general,
     "reduce_sum": functools.partial(_reduction, lax.add),
     "reduce_max": functools.partial(_reduction, lax.max),

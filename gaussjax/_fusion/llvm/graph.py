@@ -9,7 +9,7 @@ import numpy as np
 from gaussjax._fusion.ir.entries import COMMUTATIVE, Entries, Interpreter
 from gaussjax._fusion.ir.program import Program, Shape, Step, shape_of
 from gaussjax._fusion.ir.table import TABLE, branches, indexed_axis
-from gaussjax._fusion.ir.unrolled import forward_form, lost_in_rounding
+from gaussjax._fusion.ir.unrolled import forward_form
 from gaussjax._fusion.llvm import nodes
 from gaussjax._fusion.llvm.matrices import orthogonalised_columns
 from gaussjax._fusion.llvm.memory import Grid, Vectors
@@ -125,7 +125,7 @@ class Graph(Interpreter):
                 triangle = self._strided(lower, only=np.tril_indices)
                 recipe = nodes.Solve(triangle, self._strided(b, in_rows=True))
                 return [restore(self._add(b.shape, dtype, recipe))]
-            case "qr":
+            case "qr" | "gaussjax_gram_schmidt":
                 return self._qr(dtype, *operands)
             case "cond":
                 return self._either(step, operands[0], operands[1:])
@@ -221,14 +221,9 @@ class Graph(Interpreter):
     def _qr(self, dtype: np.dtype, a: Entries) -> list[Entries]:
         height, count = a.shape
         a = self._along_rows(a) if self._span > 1 else a
-        squares = self.fold("add", dtype, self.apply("square", dtype, a), running=False)
-        share = self.constant(dtype.type(lost_in_rounding(height, dtype)))
-        recipe = nodes.Orthogonalise(
-            a, self._strided(self.apply("mul", dtype, squares, share)[None])
-        )
         padded = orthogonalised_columns(count, self.vectors)
         grid = Grid(height + 1 + count, count, Grid.of((2, max(padded, 2)), self._span).pitch)
-        all_three = self._add((grid.rows, count), dtype, recipe, grid)
+        all_three = self._add((grid.rows, count), dtype, nodes.Orthogonalise(a), grid)
         columns, scale, r = np.split(all_three, [height, height + 1])
         is_upper, zero = self.constant(np.tri(count, dtype=bool).T), self.constant(dtype.type(0))
         return [

@@ -78,9 +78,9 @@ class _Emitter:
                 routines.solve(self._matrix(lower), self._matrix(b), out(*b.entries.shape))
             case nodes.Cholesky(a):
                 routines.cholesky(self._matrix(a), out(*a.entries.shape))
-            case nodes.Orthogonalise(a, lost):
+            case nodes.Orthogonalise(a):
                 columns = nodes.Strided(node.entries[: len(a)], node.grid.pitch, 1)
-                routines.orthogonalise(self._matrix(columns), self._matrix(lost))
+                routines.orthogonalise(self._matrix(columns))
 
     def loop(self, loop: Loop) -> None:
         code, dtype = self._code, loop.node.dtype

@@ -104,7 +104,7 @@ class Routines:
                 )
             self._store(out.at(i, i), upper, 1)
 
-    def orthogonalise(self, columns: Matrix, lost: Matrix) -> None:
+    def orthogonalise(self, columns: Matrix) -> None:
         """Modified Gram-Schmidt in place, on a few columns at a time. See `nodes.Orthogonalise`."""
         code, span, (height, count) = self._code, self._vectors.span, columns.shape
         scale, r = columns.at(height, 0), columns.at(height + 1, 0)
@@ -122,7 +122,7 @@ class Routines:
                 self._store(row, overlaps, span)
                 with code.when(j >= first):
                     square = r.load(j, j)
-                    scale.store(0, j, code.select(square <= lost.load(0, j), 0, 1 / sqrt(square)))
+                    scale.store(0, j, code.select(square <= 0, 0, 1 / sqrt(square)))
                 inverse, ahead, shares = scale.load(0, j), (j - first).cast("trunc", INT32), {}
                 for c in places:
                     row.store(0, c, overlap := overlaps[0, c] * inverse, span)

@@ -90,7 +90,6 @@ class Orthogonalise(NamedTuple):
     """Gives the orthogonal columns unscaled, then a row of their inverse norms, then R."""
 
     a: Entries
-    lost: Strided  # the square at which each column counts as zero
 
 
 Routine: TypeAlias = Transpose | Product | Solve | Cholesky | Orthogonalise

@@ -130,7 +130,6 @@ class Schedule:
             case nodes.Cholesky():
                 self._require(task, recipe.a.entries[np.tri(len(recipe.a.entries), dtype=bool).T])
             case nodes.Orthogonalise():
-                self._require(task, recipe.lost.entries)
                 span = self.graph.vectors.span
                 return [self._copy(node, node.entries[: len(recipe.a)], recipe.a, span), task]
         return [task]

@@ -55,11 +55,8 @@ class NativeKernel:
         self._atoms, self._vectors = [*program.inputs, *program.outputs], vectors
         self._first_output, self._tiles_ahead = len(program.inputs), tiling.tiles_ahead
         are_shared = [stride == 0 for stride in axes[along].strides[: self._first_output]]
-        self._arithmetic: Arithmetic = (
-            Looped(program, are_shared, vectors)
-            if tiling.is_looped
-            else StraightLine(program, are_shared, vectors.lanes)
-        )
+        kind = Looped if tiling.is_looped else StraightLine
+        self._arithmetic: Arithmetic = kind(program, are_shared, vectors)
         self.result_types = []
         self._totals: dict[int, Slot] = {}
         scratch_bytes = self._arithmetic.scratch_bytes
