@@ -14,12 +14,15 @@ from gaussjax.linalg._basic import diagonal, dot, epsilon, identity_like, symmet
 from gaussjax.linalg._rotations import triangularise_joint
 from gaussjax.linalg._rounding import FEW_TERMS, has_digits, mended
 from gaussjax.linalg._triangular import solve_lower, triangularise
-from gaussjax.linear import output_rows, predicted, with_zero_noise_moving
+from gaussjax.linear import output_rows, output_scale, predicted, with_zero_noise_moving
 from gaussjax.linear_gaussian import LinearGaussian
 
 _FEWEST_TO_SUBTRACT = 8  # states; for fewer, Joseph's form costs next to nothing
 _MOST_SHRINKAGE = 64  # of a variance, that P − KHP is trusted with
-_LARGEST_ERROR = 0.02  # of a variance that rounding in the prior may account for
+LARGEST_ERROR = 0.02  # of a variance that rounding in the prior may account for
+# An output without noise may repeat an earlier one, whose rounding had the size of an earlier
+# prior. It counts as new only if it has this power of ε of the variance of its terms.
+LEAST_NOISELESS_POWER = 4 / 3
 
 
 class Inverted(NamedTuple):
@@ -79,7 +82,7 @@ def _sandwich(
     from_noise = dot(dot(gain, noise), gain.T)
     cov = symmetric(dot(dot(kept, before), kept.T) + from_noise)
     scale = dot(jnp.square(kept), diagonal(before))
-    is_drowned = (diagonal(from_noise) > 0) & (eps * scale > _LARGEST_ERROR * diagonal(cov))
+    is_drowned = (diagonal(from_noise) > 0) & (eps * scale > LARGEST_ERROR * diagonal(cov))
     cov = nan_unless(may_drown or ~jnp.any(is_drowned), cov)
     return cov, scale + dot(jnp.square(gain), diagonal(noise))
 
@@ -92,7 +95,10 @@ def _square_root(prior: CholeskyGaussian, model: LinearGaussian, residual: Array
         top = output_rows(prior, model)
         bottom = jnp.pad(root, ((0, 0), (0, top.shape[1] - prior.dim)))
         joint = triangularise(jnp.concatenate([top, bottom]), (model.matrix, root))
+    least = epsilon(root) ** LEAST_NOISELESS_POWER * output_scale(prior, model.matrix, None)
+    is_new = (model.noise._variance() > 0) | (jnp.square(diagonal(joint)[:count]) > least)
     lower = with_zero_noise_moving(joint, model.noise)
     evidence = CholeskyGaussian._of(model._mean_at(prior.mean), lower[:count, :count])
     gain = solve_lower(evidence.scale_tril, lower[count:, :count].T, transpose=True).T
-    return Inverted(given_leading(lower, prior.mean, residual), evidence, gain)
+    posterior = nan_unless(jnp.all(is_new), given_leading(lower, prior.mean, residual))
+    return Inverted(posterior, evidence, gain)

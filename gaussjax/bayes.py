@@ -1,11 +1,11 @@
 """Bayes' rule for a Gaussian prior and a linear-Gaussian model."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gaussjax._arguments import ArrayLike
+from gaussjax._backward import backward_model
 from gaussjax._correction import corrected, inverted
-from gaussjax._fusion import rarely
 from gaussjax._operands import mask_operand, operand
 from gaussjax._operation import checked, nan_unless, run
 from gaussjax.forms import (
@@ -17,21 +17,17 @@ from gaussjax.forms import (
     PrecisionGaussian,
 )
 from gaussjax.forms.base import require_same_dim
-from gaussjax.linalg import _definite, _semidefinite
+from gaussjax.linalg import _semidefinite
 from gaussjax.linalg._basic import (
-    deviations,
-    diagonal_matrix,
     dot,
-    epsilon,
     gram,
     identity_like,
     inner,
     mask_rows,
     symmetric,
 )
-from gaussjax.linalg._rounding import jitter, shares_of
 from gaussjax.linalg._triangular import triangularise
-from gaussjax.linear import output_scale, predicted, require_model, with_zero_noise_moving
+from gaussjax.linear import predicted, require_model
 from gaussjax.linear_gaussian import LinearGaussian
 
 
@@ -82,36 +78,7 @@ def reverse(prior: AnyGaussian, model: LinearGaussian) -> tuple[AnyGaussian, Lin
 
 
 def _reverse(prior: AnyGaussian, model: LinearGaussian) -> tuple[AnyGaussian, LinearGaussian]:
-    steadied = model._replace(noise=_steadied_noise(prior, model))
-    at_zero, _, gain = inverted(prior, steadied, -model._mean_at(prior.mean), may_drown=True)
-    return predicted(prior, model), LinearGaussian._of(gain, at_zero)
-
-
-def _steadied_noise(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
-    """With the rounding of y added, if that would otherwise decide part of the gain.
-
-    A smoother multiplies its gains, and so magnifies what it reads from a direction that the noise
-    hardly reaches. Counting ε^(2/3) of the noise as rounding balances that against what is lost.
-    """
-    fixed, (matrix, noise) = lax.stop_gradient((prior, (model.matrix, model.noise)))
-    evidence, eps = predicted(fixed, model._of(matrix, noise)), epsilon(matrix)
-    scale, is_factor = output_scale(fixed, matrix, noise), isinstance(prior, CholeskyGaussian)
-    floor = eps ** (2 / 3) * noise._variance() + ((16 * eps) ** 2 if is_factor else 8 * eps) * scale
-    lower = evidence.scale_tril if is_factor else _definite.factor(evidence.cov)
-    is_doubtful = ~jnp.all(shares_of(floor, lower) < 0.01)
-    floor += (scale == 0).astype(floor.dtype)  # a constant output has no gain, whatever its noise
-    if is_factor:
-        return _with_added_variance(model.noise, is_doubtful, floor)
-    lift = rarely(is_doubtful, lambda: floor + jitter(evidence.cov), jnp.zeros_like(floor))
-    return Gaussian._of(model.noise.mean, model.noise._covariance() + diagonal_matrix(lift))
-
-
-def _with_added_variance(noise: AnyGaussian, is_needed: Array, added: Array) -> CholeskyGaussian:
-    root = noise._root()
-    rows = jnp.concatenate([root, diagonal_matrix(jnp.where(is_needed, deviations(added), 0))], 1)
-    is_kept = isinstance(noise, CholeskyGaussian)
-    lower = rarely(is_needed, lambda: triangularise(rows), root) if is_kept else triangularise(rows)
-    return CholeskyGaussian._of(noise.mean, with_zero_noise_moving(lower, noise))
+    return predicted(prior, model), backward_model(prior, model)
 
 
 def product(p: AnyGaussian, q: AnyGaussian) -> tuple[AnyGaussian, Array]:

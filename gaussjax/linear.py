@@ -78,7 +78,7 @@ def _joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
     )
 
 
-def output_rows(prior: CholeskyGaussian, model: LinearGaussian) -> Array:
+def output_rows(prior: AnyGaussian, model: LinearGaussian) -> Array:
     """A square root of the covariance of y, whose first columns drive x."""
     return jnp.concatenate([dot(model.matrix, prior._root()), model.noise._root()], axis=1)
 

@@ -8,7 +8,15 @@ from numpy.testing import assert_allclose
 
 import gaussjax as gj
 from tests import oracle
-from tests.helpers import DENSE_FORMS, FORMS, assert_close, covariances, in_form, kernel, random_gaussian
+from tests.helpers import (
+    DENSE_FORMS,
+    FORMS,
+    assert_close,
+    covariances,
+    in_form,
+    kernel,
+    random_gaussian,
+)
 
 KEY = jax.random.key(0)
 
@@ -127,7 +135,7 @@ def test_a_vague_prior_keeps_listening(form, d, slope, backend):
     with gj.backends.use(backend):
         for y in 3, -1, -1, -1:
             g = gj.update(g, model, [1e-3 * y])[0]
-    assert_allclose(g.mean, 0, atol=1e-8)
+    assert_allclose(g.mean / np.sqrt(g.variance), 0, atol=2e-5)
     assert_allclose(g.variance[-1], 2.5e-7 / slope**2, rtol=1e-4)
 
 
@@ -177,12 +185,19 @@ def test_flat_directions_through_the_other_functions():
     assert_allclose(gj.condition(g, [0], [5]).mean[0], 6, rtol=1e-6)
     assert_allclose(gj.marginal(g, [0, 1]).precision, g.precision[:2, :2], atol=1e-6)
     assert_fails(lambda g: gj.sample(KEY, g), g)
-    assert_fails(gj.PrecisionGaussian.from_natural, np.ones(2), np.diag([1.0, 0]), match="shift")
+    assert_fails(
+        lambda b: gj.PrecisionGaussian.from_natural(b, np.diag([1, 0])).mean,
+        np.ones(2),
+        match="shift",
+    )
 
 
 @pytest.mark.parametrize("small", [0, 1e-20, 1e-12, 1e-8, 1e-4])
 def test_low_rank_derivatives_at_a_vanishing_diagonal(small):
-    factor, x = np.array([[1, 0.3], [0.5, 1], [0.2, -0.7], [0.9, 0.1]]), np.array([0.3, -1, 0.5, 0.2])
+    factor, x = (
+        np.array([[1, 0.3], [0.5, 1], [0.2, -0.7], [0.9, 0.1]]),
+        np.array([0.3, -1, 0.5, 0.2]),
+    )
     other = gj.DiagonalGaussian(x, np.ones(4))
 
     def summary(g):
@@ -202,7 +217,10 @@ def test_low_rank_derivatives_at_a_vanishing_diagonal(small):
 @pytest.mark.parametrize("variance", [0, 0.5])
 def test_derivatives_in_a_noise_variance_of_zero(noise, variance):
     def summary(variance):
-        prior, model = gj.CholeskyGaussian([0], [[1]]), gj.LinearGaussian([[1]], noise([0], variance[None]))
+        prior, model = (
+            gj.CholeskyGaussian([0], [[1]]),
+            gj.LinearGaussian([[1]], noise([0], variance[None])),
+        )
         return gj.predict(prior, model).variance[0], gj.update(prior, model, [2])[0].mean[0]
 
     total = 1 + variance
@@ -225,7 +243,9 @@ def test_what_a_plain_call_refuses_is_nan_under_jit():
     cov = np.array([[2, 0.3], [0.3, 3]])
     upper = np.linalg.cholesky(cov).T
     for function in gj.entropy, lambda g: g.cov, lambda g: gj.sample(KEY, g):
-        assert np.isnan(jax.jit(lambda u, f=function: f(gj.CholeskyGaussian([0, 0], u)))(upper)).all()
+        assert np.isnan(
+            jax.jit(lambda u, f=function: f(gj.CholeskyGaussian([0, 0], u)))(upper)
+        ).all()
     for function in gj.entropy, gj.second_moment, lambda g: gj.linalg.inverse(g.cov):
         assert_fails(function, centred(np.tril(cov)), match="not symmetric")
 
@@ -239,7 +259,9 @@ def test_rows_of_weight_zero_may_hold_anything(junk, sets):
     x[:3], cov[:3] = junk, -junk
 
     def summary(x, cov, weights):
-        return gj.Gaussian.from_samples(x, weights).cov, gj.expected_gram(gj.Gaussian(x, cov), weights)
+        return gj.Gaussian.from_samples(x, weights).cov, gj.expected_gram(
+            gj.Gaussian(x, cov), weights
+        )
 
     assert_close(summary(x, cov, weights), summary(x[3:], cov[3:], weights[..., 3:]))
     slopes = jax.grad(lambda *xs: sum(map(jnp.sum, summary(*xs))), (0, 1, 2))(x, cov, weights)

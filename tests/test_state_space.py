@@ -57,17 +57,27 @@ def test_likelihood_and_smoothed_states(name, form, dtype, x64):
     for seed, prior_variance in enumerate([1, 100, 1e4]):
         y, wanted = reference(name, seed, prior_variance)
         log_likelihood, states = ours(form, dtype, y, wanted)
-        errors = [abs(log_likelihood/wanted.llf-1), np.abs(states.mean-wanted.smoothed_state.T[:-1]).max(), np.abs(states.cov-wanted.smoothed_state_cov.T[:-1]).max()]
+        errors = [
+            abs(log_likelihood / wanted.llf - 1),
+            np.abs(states.mean - wanted.smoothed_state.T[:-1]).max(),
+            np.abs(states.cov - wanted.smoothed_state_cov.T[:-1]).max(),
+        ]
         print("ERR", name, form, dtype, prior_variance, *(f"{e:.0e}" for e in errors))
     y, wanted = reference(name, 0, 1e6)
     log_likelihood, states = ours(form, dtype, y, wanted)
-    errors = [abs(log_likelihood/wanted.llf-1), np.abs(states.mean-wanted.smoothed_state.T[:-1]).max(), np.abs(states.cov-wanted.smoothed_state_cov.T[:-1])[15:].max()]
+    errors = [
+        abs(log_likelihood / wanted.llf - 1),
+        np.abs(states.mean - wanted.smoothed_state.T[:-1]).max(),
+        np.abs(states.cov - wanted.smoothed_state_cov.T[:-1])[15:].max(),
+    ]
     print("ERR", name, form, dtype, 1e6, *(f"{e:.0e}" for e in errors))
 
 
 def test_a_filter_without_observation_noise(x64):
     spread = np.outer([0, 1, 0.3], [0, 1, 0.3])
-    transition = gj.LinearGaussian([[1, 1, 0], [0, 0, 1], [0, 0, 0]], gj.Gaussian([0, 0, 0], spread))
+    transition = gj.LinearGaussian(
+        [[1, 1, 0], [0, 0, 1], [0, 0, 0]], gj.Gaussian([0, 0, 0], spread)
+    )
     emission = gj.LinearGaussian([[1, 1, 0]], gj.DiagonalGaussian([0], [0]))
     state, total = gj.Gaussian([0, 0, 0], spread + np.diag([100, 0.09, 0])), 0
     for y in np.sin(np.arange(30)):

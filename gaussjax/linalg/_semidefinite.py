@@ -40,13 +40,14 @@ def square_root(cov: Array) -> Array:
 
 
 def lower_root(cov: Array) -> Array:
-    """A triangular one, as smooth. It keeps the jitter, but for columns that hold nothing else."""
+    """A triangular one, as smooth. Columns of jitter are dropped if no row misses them much."""
     lift, lower = _jittered_factor(cov)
     fixed, variance = lax.stop_gradient((lower, jnp.maximum(diagonal(cov), tiny(cov))))
 
     def worth_keeping() -> Array:
-        size = jnp.max(jnp.square(fixed) / variance[:, None], axis=0) / jnp.max(lift / variance)
-        return jnp.clip(jnp.maximum(size / 8 - 1, 7 - 8 * shares_of(lift, fixed)), 0, 1)
+        is_jitter = jnp.clip(8 * shares_of(lift, fixed) - 6, 0, 1)
+        loss = jnp.max(dot(jnp.square(fixed), is_jitter) / variance) / jnp.max(lift / variance)
+        return 1 - is_jitter * jnp.clip(2 - loss / 16, 0, 1)
 
     kept = rarely(jnp.any(lift > 0), worth_keeping, jnp.ones_like(lift))
     return _for_varying(cov, lower * kept[None])
