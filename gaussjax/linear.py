@@ -11,7 +11,7 @@ from gaussjax._operation import run
 from gaussjax.forms import AnyGaussian, CholeskyGaussian, Gaussian
 from gaussjax.forms.base import require_gaussian
 from gaussjax.linalg._basic import dot, gram, symmetric
-from gaussjax.linalg._rounding import has_digits, mended
+from gaussjax.linalg._rounding import mended_congruence
 from gaussjax.linalg._triangular import triangularise, with_vanishing_term
 from gaussjax.linear_gaussian import LinearGaussian
 
@@ -72,10 +72,7 @@ def _joint(prior: AnyGaussian, model: LinearGaussian) -> AnyGaussian:
     corner = symmetric(dot(model.matrix, cross) + model.noise._covariance())
     cov = jnp.block([[prior._covariance(), cross], [cross.T, corner]])
     scale = jnp.concatenate([prior._variance(), output_scale(prior, model.matrix, model.noise)])
-    # Where no output cancels, the whole is as valid as its parts.
-    return Gaussian._of(
-        mean, mended(cov, has_digits(cov, scale), 0, lambda *same: same, cov, scale)
-    )
+    return Gaussian._of(mean, mended_congruence(cov, scale))
 
 
 def output_rows(prior: AnyGaussian, model: LinearGaussian) -> Array:
@@ -102,5 +99,4 @@ def _projected(
     """A Σ Aᵀ, plus the covariance of `noise`; `cross` is Σ Aᵀ, if the caller has it."""
     cov = g._sandwich(matrix) if cross is None else dot(matrix, cross)
     cov = symmetric(cov if noise is None else cov + noise._covariance())
-    scale = output_scale(g, matrix, noise)
-    return mended(cov, has_digits(cov, scale), g.dim, lambda *same: same, cov, scale)
+    return mended_congruence(cov, output_scale(g, matrix, noise))

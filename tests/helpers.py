@@ -72,10 +72,10 @@ def temporary_bytes(function, *arguments):
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
-    """Relative to each expected array's largest entry, or to one. Shared axes may broadcast."""
+    """Relative to each expected array's largest entry, if that is not zero. Shared axes may broadcast."""
     pairs = zip(jax.tree.leaves(moments(actual)), jax.tree.leaves(moments(expected)), strict=True)
     for got, wanted in pairs:
         assert np.ndim(got) == np.ndim(wanted)
-        scale = np.max(np.abs(wanted), initial=1)
+        scale = np.max(np.abs(wanted), initial=0) or 1
         got, wanted = np.broadcast_arrays(got, wanted)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=False)

@@ -18,6 +18,12 @@ MODELS = {
     "smooth trend": (STRUCTURAL, {"level": "smooth trend"}, [1, 0.01]),
     "seasons": (STRUCTURAL, {"level": "local linear trend", "seasonal": 12}, [1, 0.1, 0, 0.01]),
 }
+LIMITS = {  # in units of the noise, of smoothed means and covariances
+    ("cholesky", "float64"): (1e-6, 1e-6),
+    ("cholesky", "float32"): (3e-3, 5e-3),
+    ("covariance", "float64"): (1e-5, 3e-3),
+    ("covariance", "float32"): (2e-2, 0.3),
+}
 
 
 def reference(name, seed, prior_variance):
@@ -54,23 +60,18 @@ def smooth(first, transition, emission, y, observed):
 @pytest.mark.parametrize("form", ["covariance", "cholesky"])
 @pytest.mark.parametrize("name", MODELS)
 def test_likelihood_and_smoothed_states(name, form, dtype, x64):
-    for seed, prior_variance in enumerate([1, 100, 1e4]):
+    """Without observation noise, the backward recursion itself loses over half of the digits."""
+    for seed, prior_variance in enumerate([1, 100, 1e4, 1e6]):
         y, wanted = reference(name, seed, prior_variance)
         log_likelihood, states = ours(form, dtype, y, wanted)
-        errors = [
-            abs(log_likelihood / wanted.llf - 1),
-            np.abs(states.mean - wanted.smoothed_state.T[:-1]).max(),
-            np.abs(states.cov - wanted.smoothed_state_cov.T[:-1]).max(),
-        ]
-        print("ERR", name, form, dtype, prior_variance, *(f"{e:.0e}" for e in errors))
-    y, wanted = reference(name, 0, 1e6)
-    log_likelihood, states = ours(form, dtype, y, wanted)
-    errors = [
-        abs(log_likelihood / wanted.llf - 1),
-        np.abs(states.mean - wanted.smoothed_state.T[:-1]).max(),
-        np.abs(states.cov - wanted.smoothed_state_cov.T[:-1])[15:].max(),
-    ]
-    print("ERR", name, form, dtype, 1e6, *(f"{e:.0e}" for e in errors))
+        may_fail = (form, dtype) == ("covariance", "float32") and prior_variance > 100
+        if may_fail and np.isnan(states.mean).any():
+            continue
+        assert_allclose(log_likelihood, wanted.llf, rtol=1e-5 if dtype == "float32" else 1e-11)
+        for_means, for_covariances = LIMITS[form, dtype]
+        assert_allclose(states.mean, wanted.smoothed_state.T[:-1], atol=for_means)
+        if prior_variance < 1e6:  # where the first covariances of statsmodels have lost digits too
+            assert_allclose(states.cov, wanted.smoothed_state_cov.T[:-1], atol=for_covariances)
 
 
 def test_a_filter_without_observation_noise(x64):

@@ -46,7 +46,7 @@ _TASK_WORK = 50_000  # vector operations that repay waking a thread
 _SMALLEST_SUMMED_BY_XLA = 24**2  # entries
 _MOST_TERMS_BY_XLA = 8  # in one example's product; XLA joins those of a whole sum into one
 _FUSED_ALONE = range(9**2, 65**2)  # entries of one example that multiplies no matrices
-_LARGEST_LEFT_TO_XLA = 7 if XLA_FUSES_SMALL_LOOPS else 0  # for one example, as in one filter
+_LARGEST_LEFT_TO_XLA = 4 if XLA_FUSES_SMALL_LOOPS else 0  # for one example, as in one filter
 
 # portable and pallas, by the longest axis of an array
 _LARGEST_ENTRYWISE = 8  # XLA fuses single entries well, but compiles more of them slowly
@@ -244,7 +244,9 @@ def _repays_fusing(stage: Stage, backend: str, is_whole: bool) -> bool:
         has_matrix = any(len(shape_of(v)) > 1 for v in (*program.inputs, *program.outputs))
         if math.prod(stage.batch_shape) == 1:
             shrinks, has_matrix = False, has_matrix and max(read + written) in _FUSED_ALONE
-        is_short_sum = bool(stage.summed_axes) and max(written) < _SMALLEST_SUMMED_BY_XLA
+        is_short_sum = (
+            bool(stage.summed_axes) and not is_whole and max(written) < _SMALLEST_SUMMED_BY_XLA
+        )
         return bool(_matrices(program)) or is_short_sum or shrinks or (is_whole and has_matrix)
     # The others expand partly shared arguments and the terms of sums to the whole batch.
     batch, counts = math.prod(stage.batch_shape), list(map(math.prod, stage.input_shapes))

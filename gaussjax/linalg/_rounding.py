@@ -82,7 +82,8 @@ def mended(
     """A computed covariance as a valid one, or NaN if rounding cannot explain its faults.
 
     If it is in doubt, `again(*operands)` gives it with the scale of each variance's terms.
-    `terms` is the length of the sums that made it. The derivative stays that of `cov`.
+    `terms` is the length of the sums that were subtracted; after only a few, coordinates are
+    checked in pairs. The derivative stays that of `cov`.
     """
     fixed, operands = lax.stop_gradient((cov, operands))
     variance = diagonal(fixed)
@@ -93,6 +94,11 @@ def mended(
         is_valid = jnp.all(jnp.abs(fixed) <= root[:, None] * root[None])
     value = rarely(~(is_accurate & is_valid), lambda: _repaired(*again(*operands)), fixed)
     return with_value(cov, value)
+
+
+def mended_congruence(cov: Array, scale: Array) -> Array:
+    """A Σ Aᵀ, which is as valid as Σ unless its variances fall well short of their `scale`."""
+    return mended(cov, jnp.all(16 * diagonal(cov) >= scale), 0, lambda *same: same, cov, scale)
 
 
 def mended_schur(block: Array, cross: Array, corner: Array) -> Array:

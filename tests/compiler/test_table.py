@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import gaussjax as gj
-from gaussjax._fusion import rarely
+from gaussjax._fusion import gram_schmidt, rarely
 from gaussjax._fusion._jax import cholesky_p
 from gaussjax._fusion.ir.table import TABLE
 from tests.compiler.routes import MACHINES, ROUTES, fused, in_float64, planned_for, route
@@ -61,7 +61,17 @@ def matrices(a, b, i):
         lax.linalg.triangular_solve(a, b, left_side=left, lower=is_lower, transpose_a=turned)
         for left, is_lower, turned in itertools.product([False, True], repeat=3)
     ]
-    return [lower, q @ r, jnp.abs(r), a @ b, b.T @ b, b @ a[0], jnp.tensordot(a, b), *solves]
+    return [
+        lower,
+        q @ r,
+        jnp.abs(r),
+        *gram_schmidt(jnp.concatenate([a, b])),
+        a @ b,
+        b.T @ b,
+        b @ a[0],
+        jnp.tensordot(a, b),
+        *solves,
+    ]
 
 
 def indexed(a, b, i):
