@@ -21,6 +21,7 @@ from gaussjax.linear_gaussian import LinearGaussian
 # Powers of ε, for the noise and for an output's scale, that balance what is magnified against
 # what is lost. A factor's rounding is that of a deviation, so it needs less.
 _FOR_A_COVARIANCE, _FOR_A_FACTOR = (2 / 3, 3 / 4), (0.85, LEAST_NOISELESS_POWER)
+_CLEAR = 0.01  # the most that they may account for in a pivot that is left alone
 
 
 def backward_model(prior: AnyGaussian, model: LinearGaussian) -> LinearGaussian:
@@ -55,9 +56,13 @@ def _lift(prior: AnyGaussian, model: LinearGaussian) -> Array:
         is_drowned = jnp.any((noise > 0) & (rounding > LARGEST_ERROR * noise))
         return nan_unless(~is_drowned, floor + constant + jitter(evidence.cov))
 
-    lower = evidence.scale_tril if is_factor else _definite.factor(evidence.cov)
-    is_clear = jnp.all(shares_of(floor, lower) < 0.01)
-    return rarely(~is_clear, for_a_factor if is_factor else for_a_covariance, jnp.zeros_like(scale))
+    lower = (
+        evidence.scale_tril
+        if is_factor
+        else _definite.factor(evidence.cov + diagonal_matrix(constant))
+    )
+    is_clear = jnp.all(shares_of(floor, lower) < _CLEAR)
+    return rarely(~is_clear, for_a_factor if is_factor else for_a_covariance, constant)
 
 
 def _added_to_covariance(g: AnyGaussian, columns: Array, variances: Array) -> Gaussian:

@@ -72,7 +72,7 @@ def temporary_bytes(function, *arguments):
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
-    """Relative to each expected array's largest entry, if that is not zero. Shared axes may broadcast."""
+    """Relative to each expected array's largest entry, if it has one. Shared axes may broadcast."""
     pairs = zip(jax.tree.leaves(moments(actual)), jax.tree.leaves(moments(expected)), strict=True)
     for got, wanted in pairs:
         assert np.ndim(got) == np.ndim(wanted)

@@ -1,5 +1,6 @@
 """Each back end against the oracle, on both sides of every threshold and with partial tiles."""
 
+import functools
 import re
 
 import jax
@@ -203,8 +204,10 @@ def test_a_large_sharded_batch():
 def test_stages_with_large_temporaries_run_in_chunks():
     a = covariances(np.random.default_rng(0), (7,), 50).astype("float32")
     g = repeated(gj.Gaussian(np.zeros((7, 50)), a), 9001)
-    assert gj.backends.explain(lambda g: g.scale_tril, g)[0].chunk
-    assert_close(g.scale_tril, repeated(np.linalg.cholesky(a), 9001))
+    density = functools.partial(gj.log_prob, x=np.ones(50), allow_singular=True)
+    assert gj.backends.explain(density, g)[0].chunk
+    wanted = each(lambda cov: oracle.log_prob((np.zeros(50), cov), np.ones(50)), a.astype(float))
+    assert_close(density(g), repeated(wanted, 9001))
 
 
 @pytest.mark.parametrize(("d", "batch"), [(7, 20), (8, 20), (19, 20), (71, 2)])

@@ -134,8 +134,9 @@ def test_under_transformations_only_the_bad_elements_are_nan(name, backend):
     ids=lambda g: type(g).__name__,
 )
 def test_every_form_refuses_what_it_cannot_factorise(g):
-    with pytest.raises(gj.NotPositiveDefiniteError, match=r"^g has .*allow_singular"):
+    with pytest.raises(gj.NotPositiveDefiniteError, match=r"^g has ") as error:
         gj.log_prob(g, [0, 0])
+    assert ("allow_singular" in str(error.value)) == gj.is_valid(g)
     with pytest.raises(gj.NotPositiveDefiniteError):
         gj.condition_masked(g, [0, 0], [True, True], return_log_prob=True)
 

@@ -40,7 +40,8 @@ def test_derivatives_to_second_order(name, form):
     d = Differences(name, inputs, observed)
     first, second = jax.jit(lambda x: jax.jvp(d.reverse(d.loss, d.u), (x,), (d.v,)))(inputs)
     assert_close(first, d.first, 1e-6)
-    assert_close(second, d.second, 2e-4)
+    # Where it is zero, differences leave rounding in proportion to the function's size.
+    assert_close(np.array([second, first]), np.array([d.second, d.first]), 2e-4)
 
 
 @every_form

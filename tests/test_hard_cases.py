@@ -191,8 +191,8 @@ def test_a_textbook_gaussian_process(points, given):
     wanted = oracle.condition((np.zeros(points), cov), indices, np.ones(given))[1]
     noise = jax.random.normal(KEY, (200, posterior.dim))
     root = np.linalg.lstsq(noise, gj.sample(KEY, posterior, (200,)) - posterior.mean)[0].T
-    assert_close(root @ root.T, wanted, 1e-3)
-    assert_close(gj.CholeskyGaussian(posterior.mean, posterior.scale_tril).cov, wanted, 1e-3)
+    for factor in root, posterior.scale_tril:  # rounding has the size of the prior
+        assert_allclose(factor @ factor.T, wanted, rtol=0, atol=3e-5)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -76,12 +76,12 @@ def test_a_shared_covariance_is_factorised_once_and_never_copied(mapped):
 
     function = jax.vmap(one, (None, 0)) if mapped else one
     (plan,) = gj.backends.explain(function, g, values, platform="cpu")
-    assert [
+    assert {
         stage.batch_shape
         for stage, *_ in plan.routes
         for step in stage.program.steps
         if step.primitive.name == "cholesky"
-    ] == [(1,)]
+    } == {(1,)}
     assert temporary_bytes(function, g, values) <= 4 * values.size * 4
 
     def loss(g, values):

@@ -35,7 +35,7 @@ class _Stacked:
 
     def __init__(self, factor: Array, diag: Array) -> None:
         eps, variance = epsilon(diag), lax.stop_gradient(jnp.sum(factor * factor, axis=1) + diag)
-        is_lost = diag < eps**3 * variance
+        is_lost = diag < eps**2.5 * variance
         self.noise = diag + jnp.where(is_lost, eps**2 * variance, 0)
         self.is_graded = jnp.any(diag < math.sqrt(eps) * variance)
         whitened = factor.T / jnp.sqrt(self.noise)[None]

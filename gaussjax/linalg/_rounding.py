@@ -98,7 +98,7 @@ def mended(
 
 def mended_congruence(cov: Array, scale: Array) -> Array:
     """A Σ Aᵀ, which is as valid as Σ unless its variances fall well short of their `scale`."""
-    return mended(cov, jnp.all(16 * diagonal(cov) >= scale), 0, lambda *same: same, cov, scale)
+    return mended(cov, jnp.all(256 * diagonal(cov) >= scale), 0, lambda *same: same, cov, scale)
 
 
 def mended_schur(block: Array, cross: Array, corner: Array) -> Array:
@@ -117,7 +117,7 @@ def _repaired(cov: Array, scale: Array) -> Array:
     error = jnp.sqrt(eps * scale)
     is_kept = ~jnp.all(jnp.abs(cov) <= 4 * error[:, None] * error[None], axis=0)
     cov, rounding = mask_square(is_kept, cov), mask_rows(is_kept, eps * scale)
-    lifts = [times * rounding for times in (0, 2, 32, 1024, 4 / math.sqrt(eps))]
+    lifts = [times * rounding for times in (0, 1.5, 8, 128, 4 / math.sqrt(eps))]
     lift = _least_lift(cov + diagonal_matrix(_slack(cov)), lifts)
     return nan_unless(are_variances(scale), cov + diagonal_matrix(lift))
 

@@ -36,21 +36,13 @@ def square_root(cov: Array) -> Array:
         identity = identity_like(cov)
         return dot(lower, identity - 0.5 * share + dot(gram(share), 1.5 * share - 2 * identity))
 
-    return _for_varying(cov, rarely(jnp.any(lift > 0), without_jitter, lower))
+    return _tidied(cov, lift, lower, rarely(jnp.any(lift > 0), without_jitter, lower))
 
 
 def lower_root(cov: Array) -> Array:
-    """A triangular one, as smooth. Columns of jitter are dropped if no row misses them much."""
+    """A triangular one, as smooth, in which some of the jitter may remain."""
     lift, lower = _jittered_factor(cov)
-    fixed, variance = lax.stop_gradient((lower, jnp.maximum(diagonal(cov), tiny(cov))))
-
-    def worth_keeping() -> Array:
-        is_jitter = jnp.clip(8 * shares_of(lift, fixed) - 6, 0, 1)
-        loss = jnp.max(dot(jnp.square(fixed), is_jitter) / variance) / jnp.max(lift / variance)
-        return 1 - is_jitter * jnp.clip(2 - loss / 16, 0, 1)
-
-    kept = rarely(jnp.any(lift > 0), worth_keeping, jnp.ones_like(lift))
-    return _for_varying(cov, lower * kept[None])
+    return _tidied(cov, lift, lower, lower)
 
 
 def _jittered_factor(cov: Array) -> tuple[Array, Array]:
@@ -58,8 +50,17 @@ def _jittered_factor(cov: Array) -> tuple[Array, Array]:
     return lift, _definite.unchecked_cholesky(made_definite(cov, lift))
 
 
-def _for_varying(cov: Array, root: Array) -> Array:
-    return nan_unless(is_usable(cov), mask_rows(diagonal(cov) != 0, root))
+def _tidied(cov: Array, lift: Array, lower: Array, root: Array) -> Array:
+    """Without rows of zero variance, or columns of jitter if no row misses those much."""
+    lower, variance = lax.stop_gradient((lower, jnp.maximum(diagonal(cov), tiny(cov))))
+
+    def worth_keeping() -> Array:
+        is_jitter = jnp.clip(8 * shares_of(lift, lower) - 6, 0, 1)
+        loss = jnp.max(dot(jnp.square(lower), is_jitter) / variance) / jnp.max(lift / variance)
+        return 1 - is_jitter * jnp.clip(2 - loss / 16, 0, 1)
+
+    kept = rarely(jnp.any(lift > 0), worth_keeping, jnp.ones_like(lift)) if len(cov) else lift
+    return nan_unless(is_usable(cov), mask_rows(diagonal(cov) != 0, root * kept[None]))
 
 
 def is_usable(a: Array) -> Array:
