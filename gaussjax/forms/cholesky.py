@@ -77,12 +77,8 @@ class CholeskyGaussian(AnyGaussian):
         return rarely(might_be_upper, lambda: ~_is_upper_triangular(factor), jnp.array(True))
 
     def _unmasked(self, observed: Array) -> Self:
-        """Zeros would make a lower triangle look like an upper one."""
-        return self._replace(
-            scale_tril=jnp.where(
-                observed[:, None] | jnp.isfinite(self.scale_tril), self.scale_tril, 1
-            )
-        )
+        hidden = jnp.tril(jnp.where(jnp.isfinite(self.scale_tril), self.scale_tril, 1))
+        return self._replace(scale_tril=jnp.where(observed[:, None], self.scale_tril, hidden))
 
     def _has_valid_spread(self) -> Array:
         return all_finite(self._root())

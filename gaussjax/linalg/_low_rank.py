@@ -20,6 +20,7 @@ from gaussjax.linalg._basic import (
     identity_like,
     inner,
     lower_half,
+    tiny,
     with_value,
 )
 from gaussjax.linalg._triangular import log_abs_det, lq, solve_lower
@@ -35,14 +36,14 @@ class _Stacked:
 
     def __init__(self, factor: Array, diag: Array) -> None:
         eps, variance = epsilon(diag), lax.stop_gradient(jnp.sum(factor * factor, axis=1) + diag)
-        is_lost = diag < eps**2.5 * variance
-        self.noise = diag + jnp.where(is_lost, eps**2 * variance, 0)
+        is_lost = diag <= eps**2.5 * variance
+        self.noise = diag + jnp.where(is_lost, jnp.maximum(eps**2 * variance, tiny(diag)), 0)
         self.is_graded = jnp.any(diag < math.sqrt(eps) * variance)
         whitened = factor.T / jnp.sqrt(self.noise)[None]
         self.lower, self.q = lq(jnp.concatenate([whitened, identity_like(whitened)], axis=1))
         self.leverage = jnp.sum(jnp.square(self.q[:, : len(diag)]), axis=0)
         # If a stand-in for zero is any real part of what the others leave unknown, Σ is singular.
-        is_determined = (self.noise == 0) | (is_lost & (self.leverage < _NEARLY_ALL))
+        is_determined = (variance == 0) | (is_lost & (self.leverage < _NEARLY_ALL))
         self.is_valid = are_variances(diag) & all_finite(factor) & ~jnp.any(is_determined)
 
     def misfit(self, columns: Array) -> Array:

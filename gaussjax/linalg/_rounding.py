@@ -45,11 +45,12 @@ def jitter(cov: Array) -> Array:
     """
     cov = lax.stop_gradient(cov)
     variance, partners = diagonal(cov), jnp.sum((cov != 0).astype(cov.dtype), axis=0)
-    floor = 8 * epsilon(cov) * jnp.sqrt(partners) * variance
+    underflow = mask_rows(variance > 0, jnp.full_like(variance, 4 * tiny(cov)))
+    floor = 8 * epsilon(cov) * jnp.sqrt(partners) * variance + underflow
     doubt = jnp.max(shares_of(floor, _lifted_factor(cov, 0 * floor)), initial=0)
 
     def lift() -> Array:
-        most = math.sqrt(epsilon(cov)) * variance
+        most = math.sqrt(epsilon(cov)) * variance + underflow / 4
         lifts = [jnp.minimum(times * floor, most) for times in (0.25, 2, 64)]
         # It sets in gradually, so that the factor never jumps.
         return 4 * jnp.where(doubt < 0.5, 4 * doubt - 1, 1) * _least_lift(cov, [*lifts, most])
@@ -114,9 +115,10 @@ def mended_schur(block: Array, cross: Array, corner: Array) -> Array:
 def _repaired(cov: Array, scale: Array) -> Array:
     """A row that is all rounding is zero. The others get the least lift that makes them valid."""
     eps = epsilon(cov)
-    error = jnp.sqrt(eps * scale)
+    rounding = eps * scale + tiny(cov)
+    error = jnp.sqrt(rounding)
     is_kept = ~jnp.all(jnp.abs(cov) <= 4 * error[:, None] * error[None], axis=0)
-    cov, rounding = mask_square(is_kept, cov), mask_rows(is_kept, eps * scale)
+    cov, rounding = mask_square(is_kept, cov), mask_rows(is_kept, rounding)
     lifts = [times * rounding for times in (0, 1.5, 8, 128, 4 / math.sqrt(eps))]
     lift = _least_lift(cov + diagonal_matrix(_slack(cov)), lifts)
     return nan_unless(are_variances(scale), cov + diagonal_matrix(lift))
