@@ -100,6 +100,22 @@ def test_derivatives_along_perturbations_that_keep_the_rank(form, x64):
     assert_close(inner(loss(ROOT)[1], direction), (ahead - behind) / 2e-6, 1e-6)
 
 
+def test_the_derivative_of_draws_when_a_repeated_coordinate_moves():
+    def covariance(t):
+        root = jnp.array([[1, 0], [2, t], [1, 3]])
+        x = gj.sample(KEY, gj.Gaussian(np.zeros(3), root @ root.T), 100_000)
+        return jnp.mean(x[:, 1] * x[:, 2])
+
+    np.testing.assert_allclose(jax.grad(covariance)(0.0), 3, rtol=0.02)
+
+
+def test_a_low_rank_form_without_factors():
+    def density(diag):
+        return gj.log_prob(gj.LowRankGaussian([0, 0], np.zeros((2, 0)), diag), [1, 2])
+
+    assert_close(jax.grad(density)(jnp.ones(2)), np.array([0, 1.5]))
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_is_valid_in_every_form(form):
     g = random_gaussian(np.random.default_rng(0), form, (3,), 3)

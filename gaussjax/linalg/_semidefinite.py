@@ -18,6 +18,7 @@ from gaussjax.linalg._basic import (
     mask_rows,
     restrict,
     tiny,
+    with_value,
 )
 from gaussjax.linalg._rounding import jitter, made_definite, shares_of
 from gaussjax.linalg._support import covariance_support, log_volume
@@ -60,7 +61,14 @@ def _tidied(cov: Array, lift: Array, lower: Array, root: Array) -> Array:
         return 1 - is_jitter * jnp.clip(2 - loss / 16, 0, 1)
 
     kept = rarely(jnp.any(lift > 0), worth_keeping, jnp.ones_like(lift)) if len(cov) else lift
-    return nan_unless(is_usable(cov), mask_rows(diagonal(cov) != 0, root * kept[None]))
+    tidy = mask_rows(diagonal(cov) != 0, root * kept[None])
+
+    def with_their_derivative() -> Array:
+        """A change that keeps the rank may still move a dropped pivot along a later column."""
+        missing = solve_lower(lower, solve_lower(lower, cov - gram(tidy)).T)
+        return with_value(tidy + dot(lower, (1 - kept)[:, None] * missing * kept[None]), tidy)
+
+    return nan_unless(is_usable(cov), rarely(jnp.any(kept < 1), with_their_derivative, tidy))
 
 
 def is_usable(a: Array) -> Array:

@@ -45,6 +45,8 @@ def lq(rows: Array, product: Pair | None = None) -> Pair:
     An entry of L that is smaller than its own rounding error is zero, so that solving by such a
     pivot fails. If the top left of `rows` is a `product` of two matrices, its rounding counts too.
     """
+    if not len(rows):
+        return rows[:, :0], rows
     fixed, product = lax.stop_gradient((rows, product))
     q, r = lax.linalg.qr(fixed.T, full_matrices=False)
     sign = jnp.where(diagonal(r) < 0, -1, r.dtype.type(1))[:, None]
