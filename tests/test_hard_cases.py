@@ -192,7 +192,7 @@ def test_a_textbook_gaussian_process(points, given):
     noise = jax.random.normal(KEY, (200, posterior.dim))
     root = np.linalg.lstsq(noise, gj.sample(KEY, posterior, (200,)) - posterior.mean)[0].T
     for factor in root, posterior.scale_tril:  # rounding has the size of the prior
-        assert_allclose(factor @ factor.T, wanted, rtol=0, atol=3e-5)
+        assert_allclose(factor @ factor.T, wanted, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -15,6 +15,7 @@ from gaussjax.linalg._basic import (
     dot,
     gram,
     identity_like,
+    lower_half,
     mask_rows,
     restrict,
     tiny,
@@ -66,7 +67,8 @@ def _tidied(cov: Array, lift: Array, lower: Array, root: Array) -> Array:
     def with_their_derivative() -> Array:
         """A change that keeps the rank may still move a dropped pivot along a later column."""
         missing = solve_lower(lower, solve_lower(lower, cov - gram(tidy)).T)
-        return with_value(tidy + dot(lower, (1 - kept)[:, None] * missing * kept[None]), tidy)
+        halves = (1 - kept)[:, None] * missing + kept[:, None] * lower_half(missing)
+        return with_value(tidy + dot(lower, halves * kept[None]), tidy)
 
     return nan_unless(is_usable(cov), rarely(jnp.any(kept < 1), with_their_derivative, tidy))
 
