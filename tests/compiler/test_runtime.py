@@ -129,7 +129,11 @@ def test_without_native_code_there_is_one_warning_and_the_right_answer(
 
 HEADER = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
 # Older releases have these names for the same things.
-RENAMED = {"Extension_Base": "InternalExtension", "Error_GetMessage": "Error_GetDetails"}
+RENAMED = {
+    "ExecutionContext_Get": "InvokeContext_Get",
+    "Extension_Base": "InternalExtension",
+    "Error_GetMessage": "Error_GetDetails",
+}
 
 
 def header():
