@@ -18,14 +18,7 @@ from gaussjax.forms import (
 )
 from gaussjax.forms.base import require_same_dim
 from gaussjax.linalg import _semidefinite
-from gaussjax.linalg._basic import (
-    dot,
-    gram,
-    identity_like,
-    inner,
-    mask_rows,
-    symmetric,
-)
+from gaussjax.linalg._basic import dot, gram, identity_like, inner, mask_rows, symmetric
 from gaussjax.linalg._triangular import triangularise
 from gaussjax.linear import predicted, require_model
 from gaussjax.linear_gaussian import LinearGaussian
