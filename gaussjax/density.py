@@ -13,7 +13,7 @@ from gaussjax._operands import Vector, mask_operand, operand, tolerance_operand
 from gaussjax._operation import checked, run, run_unchecked
 from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian, require_gaussian, require_same_dim
 from gaussjax.gamma import Gamma, gamma_kl
-from gaussjax.linalg._basic import all_finite, dot, epsilon, with_value
+from gaussjax.linalg._basic import all_finite, dot, epsilon, with_value, zero_if_infinite
 from gaussjax.linalg._support import Tolerance, log_volume
 
 ALLOW_SINGULAR = "pass allow_singular=True"
@@ -49,9 +49,8 @@ def _log_prob(g: AnyGaussian, x: Array, observed: Array | None) -> Array:
 def singular_log_prob(
     rtol: Tolerance, g: AnyGaussian, x: Array, observed: Array | None = None
 ) -> Array:
-    seen, residual = g._seen(observed), g._residual(x, observed)
-    is_far = jnp.sum(jnp.abs(residual)) == jnp.inf
-    support, residual = seen._support(rtol), jnp.where(is_far, 0, residual)
+    seen, (residual, is_far) = g._seen(observed), zero_if_infinite(g._residual(x, observed))
+    support = seen._support(rtol)
     basis = dot(support.pivots, residual)
     # A few deviations of the variance that was ignored, and the rounding of x itself.
     ignored = 16 * g.dim * epsilon(x) if rtol is None else rtol

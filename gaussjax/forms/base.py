@@ -12,7 +12,7 @@ from gaussjax._indices import Coordinates, Split
 from gaussjax._operands import Matrix, Vector
 from gaussjax._operation import run, run_unchecked
 from gaussjax._pytree import Batched
-from gaussjax.linalg._basic import diagonal, dot, mask_rows
+from gaussjax.linalg._basic import diagonal, dot, mask_rows, zero_if_infinite
 from gaussjax.linalg._support import Support, Tolerance
 from gaussjax.linalg._triangular import triangularise
 
@@ -152,8 +152,8 @@ class AnyGaussian(Batched, ABC):
 
     def _distance(self, residual: Array) -> Array:
         """`_quadratic`, which for an infinite point would subtract infinities."""
-        is_far = jnp.sum(jnp.abs(residual)) == jnp.inf
-        return self._quadratic(jnp.where(is_far, 0, residual)) + jnp.where(is_far, jnp.inf, 0)
+        near, is_far = zero_if_infinite(residual)
+        return self._quadratic(near) + jnp.where(is_far, jnp.inf, 0)
 
     def _log_prob(self, x: Array, observed: Array | None = None) -> Array:
         return self._seen(observed)._log_density(self._residual(x, observed), observed)

@@ -82,6 +82,12 @@ def all_finite(x: Array) -> Array:
     return jnp.all(jnp.isfinite(x))
 
 
+def zero_if_infinite(x: Array) -> tuple[Array, Array]:
+    """`x`, or zeros if its length is infinite, and whether it is."""
+    is_far = jnp.sum(jnp.abs(x)) == jnp.inf
+    return jnp.where(is_far, 0, x), is_far
+
+
 def are_variances(x: Array) -> Array:
     return jnp.all((x >= 0) & (x < jnp.inf))
 

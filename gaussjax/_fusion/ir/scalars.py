@@ -53,11 +53,9 @@ Reader: TypeAlias = Callable[[int, int], Any]
 
 def is_straight(program: Program) -> bool:
     """Whether `ScalarProgram` takes this program of supported steps."""
-    return all(
-        all(map(is_straight, branches(step))) if kind is Kind.BRANCH else kind is not Kind.INDEXED
-        for step in program.steps
-        for kind in [kind_of(step)]
-    )
+    inner = (b for step in program.steps if kind_of(step) is Kind.BRANCH for b in branches(step))
+    has_indices = any(kind_of(step) is Kind.INDEXED for step in program.steps)
+    return not has_indices and all(map(is_straight, inner))
 
 
 class ScalarProgram(Interpreter):
