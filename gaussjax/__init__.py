@@ -1,6 +1,6 @@
 """Differentiable Gaussian algebra on JAX, fast on large batches and right in float32."""
 
-from gaussjax import backends, linalg, vbpca
+from gaussjax import backends, linalg
 from gaussjax._errors import NotPositiveDefiniteError
 from gaussjax.bayes import product, reverse, update
 from gaussjax.conditioning import condition, condition_masked, conditional, marginal
@@ -17,6 +17,9 @@ from gaussjax.gamma import Gamma
 from gaussjax.linear import affine, joint, predict
 from gaussjax.linear_gaussian import LinearGaussian
 from gaussjax.moments import expected_gram, expected_quadratic, expected_quartic, second_moment
+
+# isort: split
+from gaussjax import vbpca  # last, as it is written in the names above
 
 __version__ = "0.1.0"
 

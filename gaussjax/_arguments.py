@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gaussjax._fusion import is_being_compiled
 from gaussjax._fusion._jax import is_tracer
 
 ArrayLike: TypeAlias = Any  # an array, a nested list, a DataFrame: whatever NumPy can convert
@@ -14,6 +15,11 @@ ArrayLike: TypeAlias = Any  # an array, a nested list, a DataFrame: whatever Num
 
 def is_traced(tree: Any) -> bool:
     return any(map(is_tracer, jax.tree_util.tree_leaves(tree)))
+
+
+def is_plain_call(arguments: Any) -> bool:
+    """Whether results will be concrete: under `jit`, even those of constants are not."""
+    return not is_traced(arguments) and not is_being_compiled()
 
 
 def as_array(name: str, value: ArrayLike) -> Any:

@@ -9,10 +9,10 @@ from gaussjax._arguments import ArrayLike, as_floats, broadcast_batches, is_trac
 from gaussjax._errors import bad_matrix_error, first_bad_example
 from gaussjax._operands import operand
 from gaussjax._operation import nan_unless, run, run_unchecked
-from gaussjax.forms import AnyGaussian, DiagonalGaussian, LowRankGaussian
+from gaussjax.forms import AnyGaussian, DiagonalGaussian, Gaussian, LowRankGaussian
 from gaussjax.forms.base import require_gaussian
 from gaussjax.linalg._basic import diagonal_matrix, dot, symmetric
-from gaussjax.linalg._sums import sum_of_outer_products, weighted_sum
+from gaussjax.linalg._sums import shares_terms, sum_of_outer_products, sums_of_moments, weighted_sum
 
 
 def second_moment(g: AnyGaussian) -> Array:
@@ -78,9 +78,13 @@ def expected_gram(g: AnyGaussian, weights: ArrayLike | None = None) -> Array:
 def _checked_gram(g: AnyGaussian, weights: Array | None) -> tuple[Array, Array]:
     """The sums, and which of their terms are bad."""
     weights = jnp.ones(g.batch_shape[-1:], g.dtype) if weights is None else weights
-    is_valid = run_unchecked(_has_valid_spread, g=lax.stop_gradient(g))
-    is_valid, is_counted = jnp.broadcast_arrays(is_valid, weights != 0)
-    is_bad = is_counted & ~is_valid
+    rank = max(weights.ndim, len(g.batch_shape))
+    weights = lax.expand_dims(weights, range(rank - weights.ndim))
+    g = g[(None,) * (rank - len(g.batch_shape))]
+    if isinstance(g, Gaussian) and g.cov.shape[-3] != 1 and shares_terms(weights, g.mean, g.cov):
+        total, is_valid = sums_of_moments(weights, g.mean, g.cov)
+        return total, (weights != 0) & ~is_valid
+    is_bad = (weights != 0) & ~jnp.asarray(run_unchecked(_has_valid_spread, g=lax.stop_gradient(g)))
     return nan_unless(~is_bad.any(axis=-1)[..., None, None], _expected_gram(g, weights)), is_bad
 
 
@@ -89,9 +93,6 @@ def _has_valid_spread(g: AnyGaussian) -> Array | bool:
 
 
 def _expected_gram(g: AnyGaussian, weights: Array) -> Array:
-    rank = max(weights.ndim, len(g.batch_shape))
-    weights = lax.expand_dims(weights, range(rank - weights.ndim))
-    g = g[(None,) * (rank - len(g.batch_shape))]
     total = sum_of_outer_products(weights, g.mean[..., None])
     if isinstance(g, LowRankGaussian):
         total += sum_of_outer_products(weights, g.factor)

@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
-from gaussjax._arguments import ArrayLike, as_array, require_type
+from gaussjax._arguments import as_array, require_type
 from gaussjax.conditioning import marginal
 from gaussjax.forms import AnyGaussian
 from gaussjax.vbpca import Fit, Model
@@ -21,13 +21,24 @@ _MOST_ELLIPSES = 10_000
 
 
 def hinton(
-    weights: Model | ArrayLike,
+    weights: Any,
     *,
     feature_names: Sequence[Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A model's ⟨W⟩, or any matrix, as squares: area for size, white if positive, else black."""
-    w = np.asarray(as_array("weights", weights.w.mean if isinstance(weights, Model) else weights))
+    """A matrix as squares: area for size, white if positive, else black.
+
+    For a model or a fitted estimator it is ⟨W⟩ of the live components, in column deviations if
+    each feature has its own noise.
+    """
+    if feature_names is None:
+        feature_names = getattr(weights, "feature_names_in_", None)
+    if isinstance(weights, Model) or hasattr(weights, "fit"):
+        model = _model_of(weights)
+        is_live = np.asarray(model.relevance) > 1
+        weights = np.asarray(model.w.mean)[:, is_live if is_live.any() else [0]]
+        weights = weights / np.reshape(model.prior.scale, (-1, 1))
+    w = np.asarray(as_array("weights", weights))
     if w.ndim != 2 or not 0 < w.size <= _MOST_SQUARES or not np.isfinite(w).all():
         raise ValueError(
             f"weights must be a finite matrix of 1 to {_MOST_SQUARES} entries, got shape {w.shape}"
@@ -49,21 +60,24 @@ def hinton(
     return ax
 
 
-def relevance(model: Model, *, ax: Axes | None = None) -> Axes:
-    """Each component's `Model.relevance`. Those above the line are live."""
-    require_model("model", model)
-    values, ax = np.asarray(model.relevance), _axes(ax)
-    ax.bar(range(len(values)), values, color=np.where(values > 1, "C0", "lightgray"))
+def relevance(model: Any, *, ax: Axes | None = None) -> Axes:
+    """`Model.relevance` of a model's or fitted estimator's live components; at the line they die."""
+    values, ax = np.asarray(_model_of(model).relevance), _axes(ax)
+    ax.bar(range(np.sum(values > 1)), values[values > 1])
     ax.axhline(1, color="black", linewidth=0.8)
     ax.set_yscale("symlog", linthresh=1)
-    ax.set(xlabel="component", ylabel="squared loadings / their variance")
+    ax.set(xlabel="component", ylabel="relevance")
     return ax
 
 
-def bound(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """The evidence lower bound after each sweep."""
-    require_type("fit", fit, Fit, "a vbpca.Fit")
-    trace, ax = np.asarray(fit.elbo_trace)[: int(fit.n_iter)], _axes(ax)
+def bound(fit: Any, *, ax: Axes | None = None) -> Axes:
+    """The evidence lower bound after each sweep of a `vbpca.Fit` or a fitted estimator."""
+    if hasattr(fit, "fit"):
+        trace = _fitted(fit, "elbo_trace_")
+    else:
+        require_type("fit", fit, Fit, "a vbpca.Fit or a fitted estimator")
+        trace = np.asarray(fit.elbo_trace)[: int(fit.n_iter)]
+    ax = _axes(ax)
     ax.plot(range(1, len(trace) + 1), trace, marker=".")
     ax.set(xlabel="sweep", ylabel="evidence lower bound (nats)")
     return ax
@@ -98,6 +112,18 @@ def ellipses(
         style.pop("label", None)  # one legend entry for the batch
     ax.autoscale_view()
     return ax
+
+
+def _model_of(source: Any) -> Model:
+    model = _fitted(source, "model_") if hasattr(source, "fit") else source
+    require_model("model", model)
+    return model
+
+
+def _fitted(estimator: Any, attribute: str) -> Any:
+    if not hasattr(estimator, attribute):
+        raise ValueError(f"this {type(estimator).__name__} has no {attribute}; call its fit first")
+    return getattr(estimator, attribute)
 
 
 def _axes(ax: Axes | None) -> Axes:

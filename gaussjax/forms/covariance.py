@@ -1,16 +1,15 @@
 """The Gaussian held as a mean and a covariance."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax._arguments import (
-    ArrayLike,
-    require_shape,
-)
+from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
 from gaussjax._indices import Coordinates, Split, blocks, separate, take
-from gaussjax.forms.base import AnyGaussian
+from gaussjax._operands import Operand, operand
+from gaussjax._operation import run
+from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian
 from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
     are_variances,
@@ -22,6 +21,7 @@ from gaussjax.linalg._basic import (
     symmetric,
     with_symmetric_tangent,
 )
+from gaussjax.linalg._batched import symmetric_operand
 from gaussjax.linalg._rounding import is_semidefinite, mended_schur
 from gaussjax.linalg._samples import sample_moments
 from gaussjax.linalg._support import Support, Tolerance, covariance_support
@@ -39,6 +39,17 @@ class Gaussian(AnyGaussian):
     def from_samples(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """The mean and covariance of the rows of `x` (..., n, d), dividing by the total weight."""
         return cls(*sample_moments(x, weights))
+
+    @classmethod
+    def from_natural(
+        cls, shift: ArrayLike, precision: ArrayLike, *, return_entropy: bool = False
+    ) -> Any:
+        """The Gaussian proportional to exp(−½ xᵀ `precision` x + xᵀ `shift`).
+
+        `precision` must be positive definite. With `return_entropy` the result is a pair, of the
+        Gaussian and its entropy from the same factorisation, as a variational update needs.
+        """
+        return run(_from_natural, return_entropy, **natural_operands(shift, precision))
 
     def _check_event_shapes(self, *arrays: Array) -> None:
         mean, cov = arrays
@@ -114,3 +125,16 @@ class Gaussian(AnyGaussian):
 
     def _support(self, rtol: Tolerance) -> Support:
         return covariance_support(self._covariance(), rtol)
+
+
+def natural_operands(shift: ArrayLike, precision: ArrayLike) -> dict[str, Operand]:
+    matrix = symmetric_operand("precision", as_floats("precision", precision, float_dtype(shift)))
+    vector = operand("shift", shift, matrix, matrix.array.shape[-1], why="to match precision")
+    return {"shift": vector, "precision": matrix}
+
+
+def _from_natural(return_entropy: bool, shift: Array, precision: Array) -> Any:
+    precision = symmetric(precision)
+    g = Gaussian._of(_definite.solve(precision, shift), _definite.inverse(precision))
+    entropy = 0.5 * ((1 + LOG_TWO_PI) * g.dim - _definite.logdet(precision))
+    return (g, entropy) if return_entropy else g

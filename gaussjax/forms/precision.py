@@ -5,12 +5,12 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax._arguments import ArrayLike, as_floats, float_dtype, require_shape
+from gaussjax._arguments import ArrayLike, require_shape
 from gaussjax._indices import Coordinates, Split, blocks, take
-from gaussjax._operands import Vector, operand
+from gaussjax._operands import Vector
 from gaussjax._operation import checked, nan_unless, run
 from gaussjax.forms.base import LOG_TWO_PI, AnyGaussian
-from gaussjax.forms.covariance import Gaussian
+from gaussjax.forms.covariance import Gaussian, natural_operands
 from gaussjax.linalg import _definite, _semidefinite
 from gaussjax.linalg._basic import (
     are_variances,
@@ -23,7 +23,6 @@ from gaussjax.linalg._basic import (
     restrict,
     symmetric,
 )
-from gaussjax.linalg._batched import symmetric_operand
 from gaussjax.linalg._rounding import is_semidefinite, mended_schur
 from gaussjax.linalg._support import Support, Tolerance, axis_aligned_support
 from gaussjax.linalg._triangular import solve_lower
@@ -47,11 +46,10 @@ class PrecisionGaussian(AnyGaussian):
 
         If `precision` is singular, `shift` must lie in its range.
         """
-        matrix = symmetric_operand(
-            "precision", as_floats("precision", precision, float_dtype(shift))
+        operands = natural_operands(shift, precision)
+        return run(
+            _complete_the_square, **operands | {"shift": _Shift._of(operands["shift"].array)}
         )
-        vector = operand("shift", shift, matrix, matrix.array.shape[-1], why="to match precision")
-        return run(_complete_the_square, shift=_Shift._of(vector.array), precision=matrix)
 
     def _check_event_shapes(self, *arrays: Array) -> None:
         mean, precision = arrays

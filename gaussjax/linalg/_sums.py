@@ -4,10 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gaussjax._fusion import fuse
-from gaussjax.linalg._basic import dot, einsum, inner, mask_rows
+from gaussjax.linalg._basic import all_finite, are_variances, diagonal, dot, einsum, inner, mask_rows, symmetric
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
@@ -49,6 +50,32 @@ def sum_of_outer_products(weights: Array, columns: Array) -> Array:
     total = chunk(whole * length, left_over)
     add_chunk = jax.checkpoint(lambda i, total: total + chunk(i * length, length))
     return lax.fori_loop(0, whole, add_chunk, total) if whole else total
+
+
+def shares_terms(weights: Array, *terms: Array) -> bool:
+    """Whether several sets of weights meet the same terms, which lie on one device."""
+    is_shared = not any(_has_one_sum_each(weights, x) for x in terms)
+    return is_shared and not _is_sharded(weights, *terms)
+
+
+def sums_of_moments(weights: Array, mean: Array, cov: Array) -> tuple[Array, Array]:
+    """Σₙ weightₙ (meanₙ meanₙᵀ + covₙ) as one product of triangles, and which covₙ are valid."""
+    mean = jnp.broadcast_to(mean, jnp.broadcast_shapes(mean.shape, cov.shape[:-1]))
+    terms, is_usable, is_valid = fuse(_triangle_of_moment, (mean, cov), (1, 2))
+    total = _product(jnp.where(is_usable | (weights == 0), weights, jnp.nan), terms)
+    low, high = np.sort(np.indices(cov.shape[-2:]), axis=0)
+    return fuse(lambda x: jnp.take(x, high * (high + 1) // 2 + low, mode="clip"), (total,), (1,)), is_valid
+
+
+def _triangle_of_moment(mean: Array, cov: Array) -> tuple[Array, Array, Array]:
+    """Zeros if it is not usable, so that it spoils only the sums that count it."""
+    lower = np.flatnonzero(np.tri(len(mean)))
+    spread = jnp.take(symmetric(cov).ravel(), lower, mode="clip")
+    is_valid = are_variances(diagonal(cov))
+    is_usable = is_valid & all_finite(jnp.sum(spread) + jnp.sum(mean * mean))
+    mean = jnp.where(is_usable, mean, 0)
+    outer = jnp.take((mean[:, None] * mean[None]).ravel(), lower, mode="clip")
+    return jnp.where(is_usable, spread, 0) + outer, is_usable, is_valid
 
 
 def _outer_products(rows: Array, weights: Array) -> Array:

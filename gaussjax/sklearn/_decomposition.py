@@ -1,17 +1,15 @@
 """Dimension reduction."""
 
-from typing import Any
-
-import jax
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from gaussjax import vbpca
 from gaussjax._arguments import ArrayLike
-from gaussjax.sklearn._base import Estimator, Schedule, result_dtype
-from gaussjax.sklearn._tables import Units
+from gaussjax.sklearn._base import Estimator, Schedule
+from gaussjax.sklearn._tables import batches, result_dtype
 from gaussjax.vbpca.fitting import MAX_ITER, TOL
+from gaussjax.vbpca.prediction import latent_means, mapped
 
 
 class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
@@ -25,7 +23,7 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
         tol: `fit` stops when a sweep gains no more than this many nats per observed cell.
         step_size: For `partial_fit`: a number, or an optax schedule of the count of steps. By
             default it falls in inverse proportion to the rows seen.
-        total_samples: For `partial_fit`: the number of rows that minibatches are drawn from.
+        total_samples: The number of rows that minibatches are drawn from; `partial_fit` needs it.
         verbose: Show a progress bar.
 
     Attributes:
@@ -33,9 +31,11 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
             (n_components_, n_features). As in factor analysis, they are not of unit length.
         n_components_: The number of live components; one, of zeros, if none lives.
         explained_variance_ratio_: Each component's share of the variance, noise included.
+            Under diagonal noise, shares and strengths are in column deviations.
         noise_variance_: A number, or one per feature.
         mean_: The learned mean.
-        model_: The `vbpca.Model` of (X − `center_`) / `scale_`.
+        model_: The `vbpca.Model` of X. Only if JAX's float type would erase a column is it that
+            of (X − `center_`) / `scale_`; otherwise those are zero and one.
         elbo_trace_: The bound after each of the `n_iter_` sweeps of `fit`.
     """
 
@@ -47,7 +47,7 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
         max_iter: int = MAX_ITER,
         tol: float = TOL,
         step_size: Schedule | float | None = None,
-        total_samples: float = 1e6,
+        total_samples: float | None = None,
         verbose: bool = False,
     ) -> None:
         self.n_components = n_components
@@ -60,12 +60,10 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The posterior mean of each row's latents."""
-        x = self._validated(X)
-
-        def latents(values: np.ndarray, observed: Any) -> jax.Array:
-            return _latent_means(self.model_, values, None if observed.all() else observed)
-
-        found = [means @ self._arrangement for _, means in self._units.map(latents, x)]
+        x, model, found = self._validated(X), self._model, []
+        for rows in batches(x):
+            rows = rows._replace(observed=None) if rows.observed.all() else rows
+            found.append(mapped(latent_means, rows, model)[:, : self.n_components_])
         return np.concatenate(found, dtype=result_dtype(x))
 
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
@@ -80,18 +78,11 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    def _adopt(self, model: vbpca.Model, units: Units) -> None:
-        super()._adopt(model, units)
-        loadings = units.scale[:, None] * np.asarray(model.w.mean)
-        live, variances = loadings[:, : self.n_components_], np.sum(loadings**2, axis=0)
-        # Columns have their own units again, which may change the order and signs.
-        order = np.argsort(-variances[: self.n_components_], kind="stable")
-        signs = np.where(-live.min(axis=0) > live.max(axis=0), -1, 1)
-        self._arrangement = (np.eye(len(variances), self.n_components_) * signs)[:, order]
-        self.components_ = (loadings @ self._arrangement).T
-        noise = np.sum(self.noise_variance_ * (np.asarray(model.counts) > 0))
-        self.explained_variance_ = variances[order]
-        self.explained_variance_ratio_ = self.explained_variance_ / (variances.sum() + noise)
-
-
-_latent_means = jax.jit(lambda *arguments: vbpca.transform(*arguments).mean)
+    def _adopt(self, model: vbpca.Model, dtype: np.dtype) -> None:
+        super()._adopt(model, dtype)
+        live, scale = slice(self.n_components_), model.prior.scale
+        self.components_ = model.w.mean[:, live].T.astype(dtype)
+        self.explained_variance_ = np.sum(model.w.mean[:, live] ** 2, axis=0)
+        shares = np.sum((model.w.mean / scale.reshape(-1, 1)) ** 2, axis=0)
+        noise = np.sum(self.noise_variance_ / scale**2 * (model.counts > 0))
+        self.explained_variance_ratio_ = shares[live] / (shares.sum() + noise)

@@ -9,18 +9,20 @@ from sklearn.utils import check_random_state
 
 from gaussjax import vbpca
 from gaussjax._arguments import ArrayLike
-from gaussjax.sklearn._base import Estimator, Schedule, result_dtype
-from gaussjax.sklearn._tables import Units
+from gaussjax.sklearn._base import Estimator, Schedule
+from gaussjax.sklearn._tables import result_dtype, rows_of, slices
 from gaussjax.vbpca._columns import warn_of_empty_columns
-from gaussjax.vbpca._draws import completed_table, drawn_parameters
+from gaussjax.vbpca._problem import Problem
 from gaussjax.vbpca.fitting import MAX_ITER, TOL
+from gaussjax.vbpca.prediction import completed, imputed
+from gaussjax.vbpca.refining import refined
 
 
 class VBPCAImputer(OneToOneFeatureMixin, Estimator):
     """Fills the NaN cells of a table, and returns the others bit for bit.
 
     It takes the arguments of `VBPCA`, but with a noise per feature by default, which is what
-    makes its intervals right.
+    makes its intervals right. `fit` ends with `vbpca.refine`.
 
     Args:
         sample_posterior: Have `transform` draw a completed table, a new one at each call, in
@@ -38,7 +40,7 @@ class VBPCAImputer(OneToOneFeatureMixin, Estimator):
         max_iter: int = MAX_ITER,
         tol: float = TOL,
         step_size: Schedule | float | None = None,
-        total_samples: float = 1e6,
+        total_samples: float | None = None,
         verbose: bool = False,
     ) -> None:
         self.n_components = n_components
@@ -54,7 +56,7 @@ class VBPCAImputer(OneToOneFeatureMixin, Estimator):
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The table with its holes filled."""
         x = self._validated(X)
-        return self._filled(x, self._sampler() if self.sample_posterior else self._moments)
+        return self._drawn(x) if self.sample_posterior else self._filled(x)
 
     def impute(self, X: ArrayLike) -> tuple[Any, Any]:
         """The table filled with means, and each cell's standard deviation, zero where observed.
@@ -63,39 +65,34 @@ class VBPCAImputer(OneToOneFeatureMixin, Estimator):
         """
         x = self._validated(X)
         deviations = np.empty(x.shape, result_dtype(x))
-        results = self._filled(x, self._moments, deviations), deviations
+        results = self._filled(x, deviations), deviations
         if hasattr(X, "iloc"):
             return type(X)(results[0], X.index, X.columns), type(X)(results[1], X.index, X.columns)
         return results
 
-    def _adopt(self, model: vbpca.Model, units: Units) -> None:
-        super()._adopt(model, units)
+    def _finished(self, problem: Problem, model: vbpca.Model) -> vbpca.Model:
+        return refined(problem.table, model)
+
+    def _adopt(self, model: vbpca.Model, dtype: np.dtype) -> None:
+        super()._adopt(model, dtype)
         self.random_state_ = check_random_state(self.random_state)
 
-    def _filled(
-        self, x: np.ndarray, guess: Any, deviations: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _blank(self, x: np.ndarray) -> np.ndarray:
         warn_of_empty_columns(self._names, self.model_.counts)
-        filled = np.empty(x.shape, result_dtype(x))
-        for rows, (mean, variance) in self._units.map(guess, x):
-            filled[rows] = np.where(np.isnan(x[rows]), self.center_ + self.scale_ * mean, x[rows])
+        return np.empty(x.shape, result_dtype(x))
+
+    def _filled(self, x: np.ndarray, deviations: np.ndarray | None = None) -> np.ndarray:
+        filled, model = self._blank(x), self._model
+        for part in slices(x):
+            cells = imputed(rows_of(x[part]), model)
+            filled[part] = cells.mean
             if deviations is not None:
-                deviations[rows] = self.scale_ * np.sqrt(variance)
+                deviations[part] = np.sqrt(cells.variance)
         return filled
 
-    def _moments(self, values: np.ndarray, observed: np.ndarray) -> tuple[Any, Any]:
-        found = _impute(self.model_, values, observed)
-        return found.mean, found.variance
-
-    def _sampler(self) -> Any:
-        """Draws each block of one table, under one draw of the parameters."""
-        parameters = drawn_parameters(self._next_key(), self.model_)
-        prior = self.model_.prior
-        return lambda *block: (completed_table(self._next_key(), parameters, prior, *block), None)
-
-    def _next_key(self) -> jax.Array:
-        return jax.random.key(self.random_state_.randint(2**31))
-
-
-# Under `jit` it leaves warning of empty columns to the imputer, which knows their names.
-_impute = jax.jit(vbpca.impute)
+    def _drawn(self, x: np.ndarray) -> np.ndarray:
+        filled, model = self._blank(x), self._model
+        key = jax.random.key(self.random_state_.randint(2**31))
+        for part in slices(x):
+            filled[part] = completed(rows_of(x[part]), model, key, part.start)
+        return filled

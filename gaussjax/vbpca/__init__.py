@@ -3,7 +3,8 @@
 from gaussjax.vbpca.fitting import fit, fit_stream
 from gaussjax.vbpca.model import Fit, Model, Prior
 from gaussjax.vbpca.prediction import impute, predictive, sample_imputations, transform
-from gaussjax.vbpca.steps import elbo, init, step, stochastic_step
+from gaussjax.vbpca.refining import refine
+from gaussjax.vbpca.steps import elbo, init, row_bounds, step, stochastic_step
 from gaussjax.vbpca.storage import load, save
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "init",
     "load",
     "predictive",
+    "refine",
+    "row_bounds",
     "sample_imputations",
     "save",
     "step",

@@ -1,40 +1,47 @@
-"""The evidence lower bound."""
+"""The evidence lower bound, in standard units, where its size and rounding are always alike."""
 
 import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gaussjax import linalg
-from gaussjax.density import kl
-from gaussjax.linalg._basic import diagonal
-from gaussjax.vbpca._posterior import Posterior
-from gaussjax.vbpca._statistics import Statistics, squared_error
-from gaussjax.vbpca.model import Prior
+import gaussjax as gj
+from gaussjax.vbpca._latents import Latents, cell_moments
+from gaussjax.vbpca._rows import Rows
+from gaussjax.vbpca._statistics import Statistics, latent_costs, squared_error
+from gaussjax.vbpca.model import Model
 
 
-def standard_bound(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
-    """The bound for data in the prior's units, where its size and rounding are always alike."""
-    tau, mu = posterior.tau, posterior.mu
-    normaliser = stats.counts * (tau.mean_log - math.log(2 * math.pi))
-    likelihood = jnp.sum(normaliser - tau.mean * squared_error(stats, posterior)) / 2
-    shrinkage = prior.mean_precision * mu.variance
-    mu_cost = jnp.sum(shrinkage - 1 - jnp.log(shrinkage) + prior.mean_precision * mu.mean**2) / 2
-    precisions_cost = kl(posterior.alpha, prior.alpha).sum() + kl(tau, prior.tau).sum()
-    return likelihood - stats.latent_cost - _loadings_cost(posterior) - mu_cost - precisions_cost
+def bound(model: Model, stats: Statistics) -> Array:
+    likelihood = _likelihood(model.tau, stats.counts[None], squared_error(stats, model)[None])
+    return likelihood[0] - stats.latent_cost - parameter_cost(model)
 
 
-def change_of_units(counts: Array, prior: Prior) -> Array:
-    """What turns `standard_bound` into the bound for the data as given."""
-    return -jnp.sum(counts * jnp.log(prior.scale))
+def bounds_of_rows(rows: Rows, found: Latents, model: Model) -> Array:
+    """Their weighted sum, less `parameter_cost`, is the bound."""
+    cells, trust = cell_moments(found.x, model), found.trust
+    errors = trust * (jnp.where(trust > 0, rows.values - cells.mean, 0) ** 2 + cells.variance)
+    return _likelihood(model.tau, jnp.ceil(trust), errors) - latent_costs(found)
 
 
-def _loadings_cost(posterior: Posterior) -> Array:
-    """⟨KL(q(W) ‖ p(W | α))⟩, measured in prior deviations so that no large logarithms cancel."""
-    w, alpha = posterior.w, posterior.alpha
+def _likelihood(tau: gj.Gamma, counts: Array, errors: Array) -> Array:
+    """⟨log p(t | x, W, μ, τ)⟩, summed over features, the second axis."""
+    mean, mean_log = tau.mean.reshape(1, -1), tau.mean_log.reshape(1, -1)
+    return jnp.sum(counts * (mean_log - math.log(2 * math.pi)) - mean * errors, axis=1) / 2
+
+
+def parameter_cost(model: Model) -> Array:
+    """⟨KL(q ‖ p)⟩ for W, μ, α and τ."""
+    w, mu, alpha, tau, prior, counts = model
+    # W is measured in its prior's deviations, so that no large logarithms cancel.
     root = jnp.sqrt(alpha.mean)[None]
-    mean, cov = w.mean * root, w.cov * (root.T * root)[None]
-    logdet = linalg.logdet(cov)
+    w = gj.Gaussian(w.mean * root, w.cov * (root.T * root)[None])
     log_gap = jnp.sum(jnp.log(alpha.concentration) - lax.digamma(alpha.concentration))
-    by_feature = jnp.sum(mean**2 + (diagonal(cov) - 1), axis=1) - logdet + log_gap
-    return jnp.sum(posterior.has_data * by_feature) / 2
+    w_costs = gj.kl(w, _centred(w.dim, 1, w.dtype)) + log_gap / 2
+    mu_cost = gj.kl(mu, _centred(mu.dim, 1 / prior.mean_precision, w.dtype))
+    precisions_cost = gj.kl(alpha, prior.alpha).sum() + gj.kl(tau, prior.tau).sum()
+    return jnp.sum(w_costs, where=counts > 0) + mu_cost + precisions_cost
+
+
+def _centred(dim: int, variance: Array | float, dtype: jnp.dtype) -> gj.DiagonalGaussian:
+    return gj.DiagonalGaussian(jnp.zeros(dim, dtype), jnp.full(dim, variance, dtype))

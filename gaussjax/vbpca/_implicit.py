@@ -7,62 +7,60 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from gaussjax.forms import DiagonalGaussian, Gaussian
-from gaussjax.gamma import Gamma
+import gaussjax as gj
 from gaussjax.linalg._basic import diagonal, dot
-from gaussjax.vbpca._ascent import sweep
-from gaussjax.vbpca._bound import standard_bound
-from gaussjax.vbpca._posterior import Posterior
-from gaussjax.vbpca._rows import Rows
+from gaussjax.vbpca._rows import InPlace
 from gaussjax.vbpca._statistics import statistics
-from gaussjax.vbpca.model import Prior
+from gaussjax.vbpca._sweep import bound_and_next
+from gaussjax.vbpca.model import Model, Prior, relevance
 
 _REMEMBERED_DIRECTIONS = 40
 _MOST_STEPS = 1000
 
-Solution = tuple[Posterior, Array]
+Solution = tuple[Model, Array]
 
 
 @jax.custom_jvp
-def as_function_of(rows: Rows, prior: Prior, solution: Solution, converged: Array) -> Solution:
-    """`solution`, a posterior and its bound, with the derivatives of the sweep's fixed point."""
+def as_function_of(table: InPlace, prior: Prior, solution: Solution, converged: Array) -> Solution:
+    """`solution`, a model and its bound, with the derivatives of the sweep's fixed point."""
     return solution
 
 
 @as_function_of.defjvp
 def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
-    (rows, prior, _, converged), (d_rows, d_prior, _, _) = primals, tangents
-    posterior, bound = as_function_of(*primals)
-    point, unravel = ravel_pytree(posterior)
-    unit = lax.stop_gradient(ravel_pytree(_units(posterior))[0])
+    (table, prior, _, converged), (d_table, d_prior, _, _) = primals, tangents
+    model, bound = as_function_of(*primals)
+    is_live, no_probes = relevance(model) > 1, model.w.mean[:, :0]
+    point, unravel = ravel_pytree(model._replace(prior=None))
+    unit = lax.stop_gradient(ravel_pytree(_units(model, is_live))[0])
     per_unit = jnp.where(unit > 0, 1 / unit, 0)
 
-    def swept(point: Array, rows: Rows, prior: Prior) -> tuple[Array, Array]:
-        at = unravel(point)
-        stats = statistics(rows, at, prior)
-        return per_unit * ravel_pytree(sweep(at, stats, prior))[0], standard_bound(at, stats, prior)
+    def swept(point: Array, table: InPlace, prior: Prior) -> tuple[Array, Array]:
+        at = unravel(point)._replace(prior=prior)
+        bound, better = bound_and_next(at, statistics(table, at, no_probes), is_live)
+        return per_unit * ravel_pytree(better._replace(prior=None))[0], bound
 
     _, (push, d_bound) = jax.jvp(
-        lambda *data: swept(point, *data), (rows, prior), (d_rows, d_prior)
+        lambda *data: swept(point, *data), (table, prior), (d_table, d_prior)
     )
-    _, respond = jax.linearize(lambda point: swept(point, rows, prior), point)
+    _, respond = jax.linearize(lambda point: swept(point, table, prior), point)
     move = unit * lax.custom_linear_solve(lambda v: v - respond(unit * v)[0], push, _solve, _solve)
     # The bound is stationary in the posterior, so `d_bound` needs no term for the move.
     one_or_nan = jnp.where(converged, 1, bound.dtype.type(jnp.nan))
-    return (posterior, bound), (unravel(move * one_or_nan), d_bound * one_or_nan)
+    d_model = unravel(move * one_or_nan)._replace(prior=d_prior)
+    return (model, bound), (d_model, d_bound * one_or_nan)
 
 
-def _units(posterior: Posterior) -> Posterior:
+def _units(model: Model, is_live: Array) -> tuple:
     """A natural size for a change in each number; zero for those that are held fixed."""
-    w, mu, alpha, tau, counts = posterior
-    is_live, noise = posterior.is_live, tau.mean**-0.5 * posterior.has_data
-    deviations = jnp.sqrt(diagonal(w.cov))
-    return Posterior(
-        Gaussian(noise[:, None] * is_live[None], deviations[:, None] * deviations[:, :, None]),
-        DiagonalGaussian(noise, mu.variance),
-        Gamma(alpha.concentration * is_live, alpha.rate * is_live),
+    w, mu, alpha, tau, _, counts = model
+    noise, deviations = tau.mean**-0.5 * (counts > 0), jnp.sqrt(diagonal(w.cov))
+    return (
+        gj.Gaussian(noise[:, None] * is_live[None], deviations[:, None] * deviations[:, :, None]),
+        gj.DiagonalGaussian(noise, mu.variance),
+        gj.Gamma(alpha.concentration * is_live, alpha.rate * is_live),
         tau,
-        jnp.zeros_like(counts),
+        counts,
     )
 
 

@@ -4,21 +4,38 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gaussjax._arguments import ArrayLike, as_array, as_floats, as_mask, is_traced, require_type
+from gaussjax._arguments import (
+    ArrayLike,
+    as_array,
+    as_floats,
+    as_mask,
+    float_dtype,
+    is_plain_call,
+    is_traced,
+    require_type,
+)
 from gaussjax.gamma import Gamma
+from gaussjax.vbpca._columns import narrowed, require_numbers
+from gaussjax.vbpca._host import compiled_unless_hosted, on_host
 from gaussjax.vbpca._rows import Rows
 from gaussjax.vbpca.model import Model, Prior
 
 
-def as_rows(x: ArrayLike, observed: ArrayLike | None, dtype: Any = None) -> Rows:
-    """A table and its mask. If they are concrete, every observed cell must be finite."""
-    with np.errstate(over="ignore"):
-        values = as_floats("x", x)
-        values = values if dtype is None else values.astype(dtype, copy=False)
+def as_rows(
+    x: ArrayLike, observed: ArrayLike, weights: ArrayLike = None, dtype: Any = None
+) -> Rows:
+    """If they are concrete, every cell that counts must be finite.
+
+    Without a `dtype`, values on the host keep their own.
+    """
+    require_numbers("x", x, TypeError)
+    values = as_array("x", x)
+    if dtype is not None or isinstance(values, Array):
+        with np.errstate(over="ignore"):
+            values = values.astype(dtype or float_dtype(values), copy=False)
     if values.ndim != 2 or not values.shape[1]:
         raise ValueError(f"x has shape {values.shape}, expected (rows, features)")
     mask = None if observed is None else as_mask(observed)
@@ -26,28 +43,42 @@ def as_rows(x: ArrayLike, observed: ArrayLike | None, dtype: Any = None) -> Rows
         raise TypeError("x is a masked array; say which cells count with observed=~x.mask")
     if mask is not None and mask.shape != values.shape:
         raise ValueError(f"observed has shape {mask.shape}, expected that of x, {values.shape}")
-    if not is_traced((values, mask)):
-        _require_finite(values, mask)
-    return Rows(values, mask)
-
-
-def rows_for(model: Model, x: ArrayLike, observed: ArrayLike | None) -> Rows:
-    """`as_rows` for data that must suit a model."""
-    require_model("model", model)
-    rows = as_rows(x, observed, model.w.dtype)
-    require_width(rows, model)
+    rows = Rows(values, mask, None if weights is None else _as_weights(weights, values))
+    if is_plain_call(rows):
+        _require_finite(rows)
     return rows
+
+
+def _as_weights(weights: ArrayLike, values: ArrayLike) -> Any:
+    weights = as_floats("weights", weights).astype(float_dtype(values))
+    if weights.shape != values.shape[:1]:
+        raise ValueError(f"weights has shape {weights.shape}, expected one for each of x's rows")
+    if not is_traced(weights) and not ((weights >= 0) & (weights < np.inf)).all():
+        raise ValueError("weights must be finite, and none negative")
+    return weights
+
+
+def prepared(
+    model: Model, x: ArrayLike, observed: ArrayLike, weights: ArrayLike = None
+) -> tuple[Rows, Model]:
+    """Rows and a model that suit each other, in a float type that JAX allows."""
+    require_model("model", model)
+    model = narrowed(model)
+    rows = as_rows(x, observed, weights, model.w.dtype)
+    if rows.values.shape[1] != model.mu.dim:
+        raise ValueError(f"x has {rows.values.shape[1]} columns, expected {model.mu.dim}")
+    return rows, model
+
+
+def require_a_row(rows: Rows) -> None:
+    if not len(rows.values):
+        raise ValueError(f"x has shape {rows.values.shape}, expected at least one row")
 
 
 def require_model(name: str, model: Model) -> None:
     require_type(name, model, Model, "a vbpca.Model, such as fit(...).model")
     if model.w.mean.ndim != 2:
         raise ValueError(f"{name} is a batch of models; take one, or map over them with jax.vmap")
-
-
-def require_width(rows: Rows, model: Model) -> None:
-    if rows.values.shape[1] != model.mu.dim:
-        raise ValueError(f"x has {rows.values.shape[1]} columns, expected {model.mu.dim}")
 
 
 def require_count(name: str, value: Any) -> int:
@@ -64,17 +95,13 @@ def require_within(name: str, value: Any, lowest: float, highest: float = np.inf
         raise ValueError(f"{name} must be one number from {lowest} to {highest}, got {value}")
 
 
-def is_diagonal(noise: str) -> bool:
-    if noise not in ("isotropic", "diagonal"):
-        raise ValueError(f"noise must be 'isotropic' or 'diagonal', got {noise!r}")
-    return noise == "diagonal"
-
-
 def as_prior(prior: Prior | None, n_features: int, noise: str) -> Prior:
     """With arrays of the right shapes and signs in the fields that were given."""
+    if noise not in ("isotropic", "diagonal"):
+        raise ValueError(f"noise must be 'isotropic' or 'diagonal', got {noise!r}")
     prior = Prior() if prior is None else prior
     require_type("prior", prior, Prior, "a vbpca.Prior")
-    per_feature = ("center", "scale") if is_diagonal(noise) else ("center",)
+    per_feature = ("center", "scale") if noise == "diagonal" else ("center",)
     fields = {name: value for name, value in prior._asdict().items() if value is not None}
     for name, value in fields.items():
         if name in ("alpha", "tau"):
@@ -96,24 +123,30 @@ def as_prior(prior: Prior | None, n_features: int, noise: str) -> Prior:
     return Prior(**fields)
 
 
-def _require_finite(values: Any, observed: Any) -> None:
-    if isinstance(values, Array) or isinstance(observed, Array):
-        row, column, is_bad = map(int, _first_bad_cell(values, observed))
-    else:
-        is_fine = np.isfinite(values) if observed is None else np.isfinite(values) | ~observed
-        is_bad = not is_fine.all()
-        row, column = divmod(int(is_fine.argmin()), values.shape[1]) if is_bad else (0, 0)
-    if is_bad:
-        raise ValueError(
-            f"x[{row}, {column}] (row {row}, column {column}) is NaN or inf in {values.dtype}. "
-            "If it is missing, pass observed= with False there."
-        )
+def _require_finite(rows: Rows) -> None:
+    if _is_finite(rows):
+        return
+    row, column = map(int, _first_bad_cell(rows))
+    raise ValueError(
+        f"x[{row}, {column}] (row {row}, column {column}) is NaN or inf in {rows.values.dtype}. "
+        "If it is missing, pass observed= with False there."
+    )
 
 
-@jax.jit
-def _first_bad_cell(values: Array, observed: Array | None) -> tuple[Array, Array, Array]:
-    is_bad = ~jnp.isfinite(values) if observed is None else ~jnp.isfinite(values) & observed
-    n, d = values.shape
-    row = jnp.min(jnp.where(is_bad.any(axis=1), jnp.arange(n), n), initial=n)
-    in_row = is_bad & (jnp.arange(n) == row)[:, None]
-    return row, jnp.min(jnp.where(in_row.any(axis=0), jnp.arange(d), d)), row < n
+@on_host
+def _are_fine(xp: Any, rows: Rows) -> Array:
+    is_fine = xp.isfinite(rows.values)
+    is_fine = is_fine if rows.observed is None else is_fine | ~rows.observed
+    return is_fine if rows.weights is None else is_fine | (rows.weights == 0)[:, None]
+
+
+@compiled_unless_hosted
+def _is_finite(rows: Rows) -> Array:
+    return _are_fine(rows).all()
+
+
+@compiled_unless_hosted
+def _first_bad_cell(rows: Rows) -> tuple[Array, Array]:
+    is_fine = _are_fine(rows)
+    row = is_fine.all(axis=1).argmin()
+    return row, (is_fine | (np.arange(len(is_fine)) != row)[:, None]).all(axis=0).argmin()

@@ -1,94 +1,108 @@
 """Turns a caller's data and options into what a fit starts from."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from gaussjax._arguments import ArrayLike, is_traced
-from gaussjax.vbpca._columns import review_columns
-from gaussjax.vbpca._inputs import as_prior, as_rows, is_diagonal, require_count, require_model
-from gaussjax.vbpca._posterior import Posterior
-from gaussjax.vbpca._rows import Rows, Table
-from gaussjax.vbpca._start import Moments, column_moments, completed_prior, initial, resumed
-from gaussjax.vbpca._stream import Batches, Stream
+from gaussjax._arguments import ArrayLike, float_dtype, is_plain_call
+from gaussjax.vbpca._blocks import Blocks, Reader, compiled
+from gaussjax.vbpca._columns import column_names, require_representable, warn_of_empty_columns
+from gaussjax.vbpca._host import is_hosted, to_host
+from gaussjax.vbpca._inputs import as_prior, as_rows, require_a_row, require_count, require_model
+from gaussjax.vbpca._rows import InPlace, Table, chunk_length
+from gaussjax.vbpca._start import first_model, resumed
 from gaussjax.vbpca._summary import summarised
+from gaussjax.vbpca._survey import Survey
+from gaussjax.vbpca._units import Moments, completed_prior, moments_of
 from gaussjax.vbpca.model import Model, Prior
 
 
 class Options(NamedTuple):
     n_components: int
     noise: str
-    prior: Prior | None
+    prior: Prior | None = None
     start: Model | None = None
+
+    def checked(self, n_features: int, n_rows: int) -> "Options":
+        """No table supports more components than it has rows or columns."""
+        asked, start = require_count("n_components", self.n_components), self.start
+        n_components = min(asked, n_features, n_rows)
+        if start is not None:
+            require_model("start", start)
+            found = (*start.w.mean.shape, start.noise)
+            if found[::2] != (n_features, self.noise) or not n_components <= found[1] <= asked:
+                wanted = n_features, asked, self.noise
+                raise ValueError(
+                    f"start has (features, components, noise) {found}, expected {wanted}"
+                )
+            n_components = start.w.dim
+        prior = start.prior if self.prior is None and start is not None else self.prior
+        return Options(n_components, self.noise, as_prior(prior, n_features, self.noise), start)
 
 
 class Problem(NamedTuple):
-    """Only `prior` carries derivatives, and `table` may be a summary of the data."""
-
-    table: Table
-    prior: Prior
-    start: Posterior
-
-
-def from_array(x: ArrayLike, observed: ArrayLike | None, options: Options) -> tuple[Rows, Problem]:
-    """The rows as given, and the problem."""
-    rows = as_rows(x, observed)
-    _check(options, rows.values.shape[1])
-    if not len(rows.values):
-        raise ValueError(f"x has shape {rows.values.shape}, expected at least one row")
-    table = rows = jax.tree.map(jnp.asarray, rows)
-    if is_traced(rows):
-        table = lax.stop_gradient(rows)
-    if rows.is_complete:
-        table = summarised(table)
-    moments = _moments_of_rows(rows if is_traced(rows) else table)
-    review_columns(x, rows.observed, moments, is_diagonal(options.noise))
-    return rows, _problem(table, moments, options)
+    table: Table  # perhaps a summary of the data
+    prior: Prior  # in the data's units
+    start: Model  # in standard units
+    data: InPlace | None = None  # with `prior`, what carries derivatives
 
 
-def from_batches(batches: Batches, options: Options) -> Problem:
-    stream = Stream(batches)
-    _check(options, stream.extremes.shape[1])
-    if stream.summary is None:
-        moments = column_moments(stream, jnp.zeros(stream.extremes.shape[1], stream.dtype))
+def from_array(
+    x: ArrayLike,
+    observed: ArrayLike,
+    weights: ArrayLike,
+    options: Options,
+    *,
+    is_sample: bool = False,
+) -> Problem:
+    """If `is_sample`, there are more rows than these."""
+    rows = as_rows(x, observed, weights)
+    require_a_row(rows)
+    (n, d), dtype = rows.values.shape, float_dtype(rows.values)
+    names, options = column_names(x, d), options.checked(d, d if is_sample else n)
+    if is_hosted(rows, options.prior, options.start):
+        rows = to_host(rows)
+        return from_host(lambda: [rows], Survey([rows]), names, options, is_held=True)
+
+    rows = jax.device_put(rows._replace(values=rows.values.astype(dtype)))
+    moments = compiled(moments_of)(rows)
+    if is_plain_call(moments):
+        _review(to_host(moments), names, options.noise, dtype, dtype)
+    prior = completed_prior(options.prior, moments, noise=options.noise, dtype=dtype)
+    length = chunk_length(n, d, options.n_components, rows.observed is None)
+    data = InPlace(rows, prior.center, prior.scale, length)
+    fixed = data, prior, moments, options.start
+    table, fixed_prior, moments, start = fixed if is_plain_call(fixed) else lax.stop_gradient(fixed)
+    table = summarised(table) if table.is_complete else table
+    return Problem(
+        table, prior, _start(table, fixed_prior, moments, options._replace(start=start)), data
+    )
+
+
+def from_host(
+    read: Reader, survey: Survey, names: Sequence[Any], options: Options, *, is_held: bool
+) -> Problem:
+    """`options` are checked. Unless `is_held`, rows with holes are read again for each sweep."""
+    moments, summary, d = survey.moments, survey.summary, len(names)
+    _review(moments, names, options.noise, survey.precision, survey.given)
+    prior = completed_prior(options.prior, moments, noise=options.noise, dtype=survey.precision)
+    length = chunk_length(survey.n_rows, d, options.n_components, summary is not None)
+    if summary is None:
+        table = Blocks.of(read, prior, length, is_complete=False)
     else:
-        moments = _moments_of_rows(stream.summary)
-    review_columns(stream.extremes, None, moments, is_diagonal(options.noise))
-    return _problem(stream if stream.summary is None else stream.summary, moments, options)
+        table = Blocks.of(lambda: [summary], prior, min(length, d + 1), is_complete=True)
+    table = table.held() if is_held or table.is_complete else table
+    return Problem(table, prior, _start(table, prior, moments, options))
 
 
-def _check(options: Options, n_features: int) -> None:
-    n_components, start = require_count("n_components", options.n_components), options.start
-    as_prior(options.prior, n_features, options.noise)
-    if start is not None:
-        require_model("start", start)
-        found = (*start.w.mean.shape, "diagonal" if start.tau.batch_shape else "isotropic")
-        wanted = n_features, n_components, options.noise
-        if found != wanted:
-            raise ValueError(f"start has (features, components, noise) {found}, expected {wanted}")
+def _review(moments: Moments, names: Sequence[Any], noise: str, *dtypes: Any) -> None:
+    require_representable(moments, names, noise, *dtypes)
+    warn_of_empty_columns(names, moments.cells)
 
 
-def _problem(table: Table, moments: Moments, options: Options) -> Problem:
-    n_components, noise, prior, start = options
-    if start is not None and prior is None:
-        prior = start.prior
-    prior = completed_prior(as_prior(prior, len(moments.mean), noise), moments, is_diagonal(noise))
-    fixed_prior, moments, start = _without_derivatives((prior, moments, start))
-    if start is not None:
-        return Problem(table, prior, resumed(table, fixed_prior, start))
-    begin = _initial_of_rows if isinstance(table, Rows) else initial
-    return Problem(table, prior, begin(table, fixed_prior, moments, int(n_components)))
-
-
-def _without_derivatives(tree: tuple) -> tuple:
-    return lax.stop_gradient(tree) if is_traced(tree) else tree
-
-
-@jax.jit
-def _moments_of_rows(rows: Rows) -> Moments:
-    return column_moments(rows, jnp.zeros(rows.values.shape[1], rows.values.dtype))
-
-
-_initial_of_rows = jax.jit(initial, static_argnums=3)
+def _start(table: Table, prior: Prior, moments: Moments, options: Options) -> Model:
+    if options.start is None:
+        return first_model(table, prior, moments, options.n_components)
+    return resumed(options.start, prior, moments.cells, is_complete=table.is_complete)

@@ -6,56 +6,49 @@ Bishop's updates creep along these directions, because each holds either W or X 
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax import linalg
-from gaussjax.forms import DiagonalGaussian, Gaussian
+import gaussjax as gj
 from gaussjax.linalg._basic import dot, einsum, symmetric
-from gaussjax.vbpca._algebra import times
-from gaussjax.vbpca._posterior import Posterior
-from gaussjax.vbpca._statistics import Statistics
-from gaussjax.vbpca._updates import relevance_precision
-from gaussjax.vbpca.model import Prior
+from gaussjax.vbpca._statistics import Statistics, times
+from gaussjax.vbpca._updates import n_features, precision
+from gaussjax.vbpca.model import Model, Prior
 
 
 def realigned(
-    posterior: Posterior, stats: Statistics, prior: Prior, step_size: Array | float = 1.0
-) -> Posterior:
+    model: Model, stats: Statistics, is_live: Array, step_size: Array | float = 1.0
+) -> Model:
     """Centre, whiten and rotate the live latents. None of it lowers the bound.
 
     A `step_size` below one trusts `stats` only that far, and otherwise takes X to be white.
     """
-    shift = step_size * _best_shift(posterior, stats, prior)
-    mu = DiagonalGaussian(posterior.mu.mean + dot(posterior.w.mean, shift), posterior.mu.variance)
-    n, identity = stats.overall.n[0], jnp.eye(len(shift), dtype=shift.dtype)
-    cross = jnp.outer(shift, stats.overall.m[0] / n - shift / 2)
-    second_moment = stats.overall.gram[0] / n - cross - cross.T
-    second_moment = (1 - step_size) * identity + step_size * second_moment
+    w, prior, (n, total, gram) = model.w, model.prior, (part[0] for part in stats.overall)
+    shift = step_size * _best_shift(model, stats)
+    mu = gj.DiagonalGaussian(model.mu.mean + dot(w.mean, shift), model.mu.variance)
+    cross = jnp.outer(shift, total / n - shift / 2)
+    second_moment = (1 - step_size) * jnp.eye(w.dim, dtype=w.dtype)
+    second_moment += step_size * (gram / n - cross - cross.T)
 
-    turn, squares = _best_turn(posterior, second_moment, n, prior)
-    cov = einsum("ki,dkl,lj->dij", turn, posterior.w.cov, turn)
-    w = Gaussian(dot(posterior.w.mean, turn), symmetric(cov))
+    turn, squares = _best_turn(model, second_moment, n, is_live)
+    w = gj.Gaussian(dot(w.mean, turn), symmetric(einsum("ki,dkl,lj->dij", turn, w.cov, turn)))
     # A dead component keeps the α that it has, which a partial step has not brought to its optimum.
-    alpha = relevance_precision(squares, posterior.has_data.sum(), prior)
-    rate = jnp.where(posterior.is_live, alpha.rate, posterior.alpha.rate)
-    return posterior._replace(w=w, mu=mu, alpha=alpha._replace(rate=rate))
+    alpha = precision(prior.alpha, n_features(model), squares)
+    alpha = gj.Gamma(alpha.concentration, jnp.where(is_live, alpha.rate, model.alpha.rate))
+    return model._replace(w=w, mu=mu, alpha=alpha)
 
 
-def _best_shift(posterior: Posterior, stats: Statistics, prior: Prior) -> Array:
+def _best_shift(model: Model, stats: Statistics) -> Array:
     """The b for which x − b and μ + W b give the highest bound."""
-    w, beta = posterior.w, prior.mean_precision
-    tau = posterior.noise_precision * posterior.has_data
+    w, beta, tau = model.w, model.prior.mean_precision, model.tau.mean * (model.counts > 0)
     curvature = jnp.sum((tau * stats.by_feature.n)[:, None, None] * w.cov, axis=0)
     curvature += stats.overall.n[0] * jnp.eye(w.dim, dtype=w.dtype) + beta * dot(w.mean.T, w.mean)
-    slope = stats.overall.m[0] + times(w.cov, tau[:, None] * stats.by_feature.m).sum(axis=0)
-    slope -= beta * dot(posterior.mu.mean, w.mean)
-    return linalg.solve(curvature, slope[:, None])[:, 0]
+    slope = stats.overall.x[0] + times(w.cov, tau[:, None] * stats.by_feature.x).sum(axis=0)
+    slope -= beta * dot(model.mu.mean, w.mean)
+    return gj.linalg.solve(curvature, slope[:, None])[:, 0]
 
 
-def _best_turn(
-    posterior: Posterior, second_moment: Array, n: Array, prior: Prior
-) -> tuple[Array, Array]:
+def _best_turn(model: Model, second_moment: Array, n: Array, is_live: Array) -> tuple[Array, Array]:
     """The R for W R and R⁻¹x, and the new diagonal of ⟨WᵀW⟩; the identity if R gains nothing."""
-    gram, is_live, d = posterior.gram, posterior.is_live, posterior.has_data.sum()
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    gram = gj.expected_gram(model.w, (model.counts > 0).astype(n.dtype))
+    d, prior, identity = n_features(model), model.prior, jnp.eye(len(gram), dtype=gram.dtype)
     both_live = is_live[:, None] & is_live[None]
     lower = jnp.linalg.cholesky(jnp.where(both_live, second_moment, identity))
     # Distinct stand-ins for the dead keep the derivative of `eigh` finite.

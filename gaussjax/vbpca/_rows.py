@@ -1,4 +1,4 @@
-"""A table on one device or several, visited a chunk of rows at a time."""
+"""Rows of data, and a table that stays on its devices and is visited a chunk at a time."""
 
 import functools
 import math
@@ -10,107 +10,115 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 
 from gaussjax._arguments import ArrayLike
-from gaussjax.vbpca._running_sum import RunningSum
 
 # Entries in a chunk's largest array: a CPU wants them in its cache, an accelerator wants work.
-_CHUNK_ENTRIES = {"cpu": 2**19}
-_ACCELERATOR_CHUNK_ENTRIES = 2**25
-_SMALLEST_CHUNK = 256
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**19, 2**25
+_SHORTEST_CHUNK, _LONGEST_PADDED = 256, 4096
+
+
+class Rows(NamedTuple):
+    """A row counts `weights` times. Without `observed` all are complete."""
+
+    values: ArrayLike
+    observed: ArrayLike = None
+    weights: ArrayLike = None
+    seeds: ArrayLike = None  # for draws that do not depend on how rows are cut into chunks
+
+    def measured(self, center: ArrayLike, scale: ArrayLike) -> "Rows":
+        """As (values − center) / scale, in the precision of `center`."""
+        values = self.values.astype(center.dtype, copy=False) - center[None]
+        return self._replace(values=values / scale.reshape(1, -1))
+
+    def part(self, index: Any) -> "Rows":
+        return jax.tree.map(lambda x: x[index], self)
 
 
 class Table(Protocol):
-    """All that a fit asks of its data, wherever they are."""
+    """All that the model asks of its data. Functions get `Rows` with weights, in standard units."""
 
     @property
     def is_complete(self) -> bool: ...
 
-    def total(self, summand: Callable[..., Any], *arguments: Any, row_size: int = 1) -> Any:
-        """Sum `summand(chunk, *arguments)`, which holds `row_size` numbers for each row."""
+    def total(self, summand: Callable[..., Any], *arguments: Any) -> Any:
+        """Sum `summand(rows, *arguments)`, to which a row of weight zero must add nothing."""
+
+    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Concatenate `function(rows, *arguments)`, whose leaves have an entry for each row."""
 
 
-class Rows(NamedTuple):
-    """Rows of data, each standing for `values` + `ones` × `origin`.
+def chunk_length(n_rows: int, n_features: int, n_components: int, is_complete: bool) -> int:
+    """On a CPU it does not depend on `n_rows`, so that one compilation serves every table."""
+    row_size = max(n_features, n_components ** (1 if is_complete else 2))
+    length = min(max(_CPU_ENTRIES // row_size, _SHORTEST_CHUNK), _LONGEST_PADDED)
+    if jax.default_backend() == "cpu":
+        return length
+    return max(min(1 << (n_rows - 1).bit_length(), _ACCELERATOR_ENTRIES // row_size), length)
 
-    `ones` is the column that multiplies μ: None or 1 for an ordinary row and 0 for padding. With
-    it, any orthogonal mixture of complete rows has the same statistics as the rows themselves.
-    """
 
-    values: ArrayLike
-    observed: ArrayLike = None
-    ones: ArrayLike = None
-    origin: ArrayLike = None
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["rows", "center", "scale"],
+    meta_fields=["length"],
+)
+class InPlace:
+    """A `Table` of traced or sharded rows, which it never copies. Devices exchange only sums."""
+
+    def __init__(self, rows: Rows, center: Array, scale: Array, length: int) -> None:
+        self.rows, self.center, self.scale, self.length = rows, center, scale, length
 
     @property
     def is_complete(self) -> bool:
-        return self.observed is None
+        return self.rows.observed is None
 
-    def measured(self, center: Array, scale: Array | None = None) -> tuple[Array, Array]:
-        """(x − center) / scale with zeros where unobserved, and `ones` with zeros if all is."""
-        ones = jnp.ones_like(self.values[:, 0]) if self.ones is None else self.ones
-        offset = center if self.origin is None else center - self.origin
-        values = self.values - ones[:, None] * offset[None]
-        if self.observed is not None:
-            values = jnp.where(self.observed, values, 0)
-            ones = jnp.where(self.observed.any(axis=1), ones, 0)
-        return values if scale is None else values / scale.reshape(1, -1), ones
-
-    def total(self, summand: Callable[..., Any], *arguments: Any, row_size: int = 1) -> Any:
-        """As in `Table`. Devices exchange their sums and nothing else."""
-
-        def local(rows: Rows, *arguments: Any) -> Any:
-            return _sum_over_chunks(summand, rows, arguments, row_size)
+    @functools.partial(jax.jit, static_argnums=1)
+    def total(self, summand: Callable[..., Any], *arguments: Any) -> Any:
+        def local(table: InPlace, *arguments: Any) -> Any:
+            term = jax.jit(lambda index: summand(table.chunk(index), *arguments))
+            return _compensated_sum(term, table.chunk_indices())
 
         return self.on_each_device(local, *arguments, summed=True)
 
-    def map(self, function: Callable[..., Any], *arguments: Any, row_size: int = 1) -> Any:
-        """Concatenate `function(chunk, *arguments)`, whose leaves have an entry for each row."""
-
-        def local(rows: Rows, *arguments: Any) -> Any:
-            return _map_over_chunks(function, rows, arguments, row_size)
+    @functools.partial(jax.jit, static_argnums=1)
+    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        def local(table: InPlace, *arguments: Any) -> Any:
+            part = _unstored(lambda index: function(table.chunk(index), *arguments))
+            n, parts = len(table.rows.values), lax.map(part, table.chunk_indices())
+            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], parts)
 
         return self.on_each_device(local, *arguments, summed=False)
 
     def on_each_device(self, function: Callable[..., Any], *arguments: Any, summed: bool) -> Any:
-        """Run `function(local rows, *arguments)`, then sum or concatenate over devices."""
-        mesh, axes = jax.typeof(self.values).sharding.mesh, _row_axes(self.values)
+        """Run `function(local table, *arguments)`, then sum or concatenate over devices."""
+        rows, axes = self.rows, _row_axes(self.rows.values)
         if not axes:
             return function(self, *arguments)
 
-        def local(by_row: tuple[Any, ...], origin: Array | None, *arguments: Any) -> Any:
-            result = function(Rows(*by_row, origin), *arguments)  # type: ignore[call-arg]
+        def local(rows: Rows, center: Array, scale: Array, arguments: tuple[Any, ...]) -> Any:
+            result = function(InPlace(rows, center, scale, self.length), *arguments)
             return lax.psum(result, axes) if summed else result
 
-        by_row = self[:3]
+        mesh = jax.typeof(rows.values).sharding.mesh
         if mesh.explicit_axes:
-            by_row = jax.reshard(by_row, jax.NamedSharding(mesh, P(axes)))
-        return jax.shard_map(
-            local,
-            mesh=mesh,
-            in_specs=(P(axes), P(), *(P() for _ in arguments)),
-            out_specs=P() if summed else P(axes),
-            check_vma=False,
-        )(by_row, self.origin, *arguments)
+            rows = jax.reshard(rows, jax.NamedSharding(mesh, P(axes)))
+        specs = {"in_specs": (P(axes), P(), P(), P()), "out_specs": P() if summed else P(axes)}
+        mapped = jax.shard_map(local, mesh=mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+        return mapped(rows, self.center, self.scale, arguments)
 
-    def chunk(self, index: Array, length: int) -> "Rows":
-        """The `index`th run of `length` rows, padded past the end. The table is never copied."""
+    def chunk_indices(self) -> Array:
+        return jnp.arange(max(math.ceil(len(self.rows.values) / self.length), 1))
+
+    def chunk(self, index: Array) -> Rows:
+        """Rows past the end have weight zero."""
+        n = len(self.rows.values)
+        length = math.ceil(n / len(self.chunk_indices()))
         positions = index * length + jnp.arange(length)
-        is_real = positions < len(self.values)
-        values, observed, ones = jax.tree.map(
-            lambda x: jnp.take(x, positions, axis=0, mode="clip"), self[:3]
-        )
-        return Rows(
-            jnp.where(is_real[:, None], values, 0),
-            None if observed is None else observed & is_real[:, None],
-            is_real.astype(values.dtype) if ones is None else jnp.where(is_real, ones, 0),
-            self.origin,
-        )
-
-    def chunking(self, row_size: int, smallest: int = _SMALLEST_CHUNK) -> tuple[int, int]:
-        """How many chunks, and of what length."""
-        n, d = self.values.shape
-        entries = _CHUNK_ENTRIES.get(jax.default_backend(), _ACCELERATOR_CHUNK_ENTRIES)
-        count = max(math.ceil(n / max(entries // max(row_size, d), smallest)), 1)
-        return count, math.ceil(n / count)
+        rows = jax.tree.map(lambda x: jnp.take(x, positions, axis=0, mode="clip"), self.rows)
+        weights = jnp.where(positions < n, 1 if rows.weights is None else rows.weights, 0)
+        is_read = (weights != 0)[:, None] & (True if rows.observed is None else rows.observed)
+        # Before any arithmetic, or NaN in other cells would reach the derivative of the scale.
+        values = jnp.where(is_read, rows.values, self.center[None])
+        rows = rows._replace(values=values, weights=weights.astype(self.center.dtype))
+        return rows.measured(self.center, self.scale)
 
 
 def _row_axes(values: Array) -> tuple[str, ...]:
@@ -123,29 +131,21 @@ def _row_axes(values: Array) -> tuple[str, ...]:
     return axes
 
 
-def _sum_over_chunks(summand: Any, rows: Rows, arguments: tuple[Any, ...], row_size: int) -> Any:
-    count, length = rows.chunking(row_size)
-    if count == 1:
-        return summand(rows, *arguments)
-
-    @jax.jit
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def term(index: Array) -> Any:
-        return summand(rows.chunk(index, length), *arguments)
-
-    indices = jnp.arange(count)
-    start = RunningSum.zeros_like(term.eval_shape(indices[0]))
-    return lax.scan(lambda sum_, index: (sum_.add(term(index)), None), start, indices)[0].total
+def _unstored(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """A backward pass computes each chunk again."""
+    return jax.checkpoint(function, prevent_cse=False)
 
 
-def _map_over_chunks(function: Any, rows: Rows, arguments: tuple[Any, ...], row_size: int) -> Any:
-    count, length = rows.chunking(row_size)
-    if count == 1:
-        return function(rows, *arguments)
+def _compensated_sum(term: Any, indices: Array) -> Any:
+    """Kahan's, so that float32 does not drift over thousands of chunks."""
+    if len(indices) == 1:
+        return term(indices[0])
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def part(index: Array) -> Any:
-        return function(rows.chunk(index, length), *arguments)
+    def add(state: tuple[Any, Any], index: Array) -> tuple[Any, None]:
+        total, excess = state
+        step = jax.tree.map(jnp.subtract, _unstored(term)(index), excess)
+        new = jax.tree.map(jnp.add, total, step)
+        return (new, jax.tree.map(lambda a, b, c: (a - b) - c, new, total, step)), None
 
-    parts = lax.map(part, jnp.arange(count))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(rows.values)], parts)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), term.eval_shape(indices[0]))
+    return lax.scan(add, (zeros, zeros), indices)[0][0]

@@ -6,111 +6,103 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gaussjax.linalg._basic import dot
-from gaussjax.vbpca._algebra import pack, packed_outer, times, unpack
-from gaussjax.vbpca._latents import centred_rows, infer
-from gaussjax.vbpca._posterior import Posterior
+import gaussjax as gj
+from gaussjax.linalg._basic import diagonal, dot, einsum
+from gaussjax.vbpca._latents import Latents, latents, limits_of_trust
 from gaussjax.vbpca._rows import Rows, Table
-from gaussjax.vbpca.model import Prior
+from gaussjax.vbpca.model import Model
 
 # Every cell is taken to be uncertain by this many rounding errors, so noise never reaches zero.
 _ROUNDING_ERRORS = 4
 
 
 class LatentSums(NamedTuple):
-    """Sums of 1, m, mmᵀ and Σ over some rows, where m and Σ are a row's latent mean and covariance.
+    """Sums of 1, ⟨x⟩ and ⟨xxᵀ⟩, for each of several sets of rows."""
 
-    They lie side by side, the matrices packed, so that one product with a mask makes them all.
-    """
-
-    array: Array
-
-    @property
-    def n(self) -> Array:
-        return self._part(0)[:, 0]
-
-    @property
-    def m(self) -> Array:
-        return self._part(1)
-
-    @property
-    def mm(self) -> Array:
-        return unpack(self._part(2))
-
-    @property
-    def cov(self) -> Array:
-        return unpack(self._part(3))
-
-    @property
-    def gram(self) -> Array:
-        """⟨XᵀX⟩."""
-        return unpack(self._part(2) + self._part(3))
-
-    def _part(self, index: int) -> Array:
-        q = math.isqrt(self.array.shape[1]) - 1  # the length is 1 + q + q(q + 1)
-        return jnp.split(self.array, [1, 1 + q, 1 + q + q * (q + 1) // 2], axis=1)[index]
+    n: Array
+    x: Array
+    gram: Array
 
 
 class Statistics(NamedTuple):
-    """The data enter through r = t − ⟨w⟩ᵀm − ⟨μ⟩, as raw moments cancel when noise is small."""
+    """The data enter through e = t − ⟨w⟩ᵀx − ⟨μ⟩, as raw moments cancel when noise is small."""
 
-    by_feature: LatentSums  # over the rows that observe each, or once if all see the same
-    overall: LatentSums  # over all rows, with a leading axis of one
+    overall: LatentSums  # of one set, all rows
+    by_feature: LatentSums  # of the rows that observe each feature, or of one set if all do
     counts: Array  # (d,) observed cells, which `by_feature.n` may discount
-    r: Array  # (d,)
-    rm: Array  # (d, q)
-    rr: Array  # (d,)
-    latent_cost: Array  # KL(q(X) ‖ p(X)), and what discounts take from the likelihood
-
-    def pull(self, w: Array) -> Array:
-        """Σₙ ⟨(t − wᵀx − μ) x⟩ at the w that these were measured at: the likelihood's slope / τ."""
-        return self.rm - times(self.by_feature.cov, w)
+    e: Array  # (d,) Σ⟨e⟩
+    ex: Array  # (d, q) Σ⟨e x⟩
+    ee: Array  # (d,) Σ⟨e²⟩
+    blur: Array  # (d,) the part of that from the variance of x
+    sketch: Array  # (d, k) Σ⟨e⟩⟨e⟩ᵀ times the probes
+    latent_cost: Array
 
 
-def statistics(table: Table, posterior: Posterior, prior: Prior) -> Statistics:
+def statistics(table: Table, model: Model, probes: Array) -> Statistics:
     """One pass over the table, with each row's latents at their optimum."""
-    return table.total(_chunk_statistics, posterior, prior, row_size=posterior.w.dim**2)
+    return table.total(_statistics, model, limits_of_trust(model), probes)
 
 
-def _chunk_statistics(rows: Rows, posterior: Posterior, prior: Prior) -> Statistics:
-    centred, ones = centred_rows(rows, posterior, prior)
-    m, cov, logdet_precision, weights = infer(posterior, centred, rows.observed)
-    r = centred - dot(m, posterior.w.mean.T)
-    weighted_r = weights * r
-    if rows.is_complete:
-        # One covariance and one row of weights stand for all the rows.
-        n, means, outer = (
-            dot(ones, ones)[None],
-            dot(ones, m)[None],
-            pack(dot(m.T, m)[None]),
-        )
+def _statistics(rows: Rows, model: Model, limits: Array | None, probes: Array) -> Statistics:
+    return sums_over(latents(rows, model, limits), rows.weights, model, probes)
+
+
+def sums_over(found: Latents, weights: Array, model: Model, probes: Array) -> Statistics:
+    (x, _, trust, centred), w = found, model.w.mean
+    weights = jnp.where(jnp.any(trust > 0, axis=1), weights, 0)
+    cells = weights[:, None] * trust
+    if len(trust) == 1:  # all features meet the same rows
+        overall = _latent_sums(x, weights[None])
+        by_feature = LatentSums(*(einsum("sd,s...->d...", trust, part) for part in overall))
+        spread = by_feature.n[:, None, None] * x.cov
     else:
-        n, means, outer = ones, m, packed_outer(m)
-    terms = jnp.column_stack([n, means, outer, n[:, None] * pack(cov)])
-    overall = LatentSums(dot(jnp.ones_like(n), terms)[None])
-
-    discount = jnp.log(jnp.where(weights > 0, weights, 1)).sum(axis=1)
-    cost = jnp.trace(overall.gram[0]) + dot(n, logdet_precision - discount - m.shape[1])
+        both = _latent_sums(x, jnp.column_stack([weights, cells]).T)
+        overall, by_feature = (LatentSums(*(part[i] for part in both)) for i in _FIRST_AND_REST)
+        spread = gj.expected_gram(gj.Gaussian(jnp.zeros_like(w[:1]), x.cov), cells.T)
+    e = jnp.where(trust > 0, centred - dot(x.mean, w.T), 0)
+    weighted, spread_w = cells * e, times(spread, w)
+    blur = jnp.sum(w * spread_w, axis=1)
     return Statistics(
-        by_feature=LatentSums(dot(weights.T, terms)),
-        overall=overall,
-        counts=jnp.broadcast_to(dot(n, jnp.ceil(weights)), centred.shape[1:]),
-        r=dot(ones, weighted_r),
-        rm=dot(weighted_r.T, m),
-        rr=jnp.sum(weighted_r * r, axis=0),
-        latent_cost=cost / 2,
+        overall,
+        by_feature,
+        counts=jnp.broadcast_to(jnp.sum(weights[:, None] * jnp.ceil(trust), axis=0), blur.shape),
+        e=weighted.sum(axis=0),
+        ex=dot(weighted.T, x.mean) - spread_w,
+        ee=jnp.sum(weighted * e, axis=0) + blur,
+        blur=blur,
+        sketch=dot(weighted.T, dot(trust * e, probes)),
+        latent_cost=jnp.sum(weights * latent_costs(found)),
     )
 
 
-def squared_error(
-    stats: Statistics, posterior: Posterior, measured_at: Posterior | None = None
-) -> Array:
-    """Σₙ ⟨(t − wᵀx − μ)²⟩ for each feature; the posterior may have moved since `measured_at`."""
-    w, mu, sums = posterior.w, posterior.mu, stats.by_feature
-    misfit = stats.rr + jnp.sum(w.mean * times(sums.cov, w.mean), axis=1)
+_FIRST_AND_REST = slice(1), slice(1, None)
+
+
+def _latent_sums(x: gj.Gaussian, sets: Array) -> LatentSums:
+    return LatentSums(sets.sum(axis=1), dot(sets, x.mean), gj.expected_gram(x, sets))
+
+
+def latent_costs(found: Latents) -> Array:
+    """KL(q(x) ‖ p(x)) for each row, and what discounts take from its likelihood."""
+    x, entropy, trust, _ = found
+    squares = jnp.sum(x.mean**2, axis=1) + diagonal(x.cov).sum(axis=1)
+    discount = jnp.log(jnp.where(trust > 0, trust, 1)).sum(axis=1)
+    return (squares + x.dim * math.log(2 * math.pi) - discount) / 2 - entropy
+
+
+def squared_error(stats: Statistics, model: Model, measured_at: Model | None = None) -> Array:
+    """Σₙ ⟨(t − wᵀx − μ)²⟩ for each feature; the model may have moved since `measured_at`."""
+    w, mu, sums, misfit = model.w, model.mu, stats.by_feature, stats.ee
     if measured_at is not None:
         moved_w, moved_mu = w.mean - measured_at.w.mean, mu.mean - measured_at.mu.mean
-        along_w = times(sums.mm, moved_w) + 2 * (moved_mu[:, None] * sums.m - stats.rm)
-        misfit += jnp.sum(moved_w * along_w, axis=1) + moved_mu * (sums.n * moved_mu - 2 * stats.r)
+        along_w = times(sums.gram, moved_w) + 2 * (moved_mu[:, None] * sums.x - stats.ex)
+        misfit += jnp.sum(moved_w * along_w, axis=1) + moved_mu * (sums.n * moved_mu - 2 * stats.e)
     per_cell = mu.variance + (_ROUNDING_ERRORS * jnp.finfo(w.dtype).eps) ** 2
     return jnp.maximum(misfit, 0) + jnp.sum(w.cov * sums.gram, axis=(1, 2)) + sums.n * per_cell
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """Each symmetric matrix times its vector; a batch of one matrix serves them all."""
+    if len(matrices) == 1:
+        return dot(vectors, matrices[0])
+    return jnp.sum(matrices * vectors[:, None], axis=-1)

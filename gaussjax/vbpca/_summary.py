@@ -1,74 +1,53 @@
-"""Replaces complete rows by at most d + 1 with the same statistics, so that N drops out."""
+"""Replaces complete rows by d + 1 with the same mean and scatter, so that N drops out."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
 from gaussjax.linalg._basic import dot
-from gaussjax.vbpca._rows import Rows
-from gaussjax.vbpca._running_sum import RunningSum
+from gaussjax.vbpca._rows import InPlace, Rows
 
 # A scatter matrix serves if each column keeps this many rounding errors of its own variance.
 _SMALLEST_PIVOT = 2000
 
 
-@jax.jit
-def summarised(rows: Rows) -> Rows:
-    """The triangular factor of [ones | x], as rows. Few or incomplete rows stay as they are."""
-    n, d = rows.values.shape
-    if rows.observed is not None or n <= d + 1:
-        return rows
-    origin = rough_center(rows) if rows.origin is None else rows.origin
-    roots = rows.on_each_device(_root, origin, summed=False)
-    mesh = jax.typeof(roots).sharding.mesh
-    if mesh.explicit_axes:
-        roots = jax.reshard(roots, jax.NamedSharding(mesh, P()))
-    root = roots if len(roots) == d + 1 else jnp.linalg.qr(roots, mode="r")
-    return Rows(root[:, 1:], None, root[:, 0], origin)
+def summary_of(*parts: Rows) -> Rows:
+    """The corners of a simplex, of equal weight."""
+    values, _, weights, _ = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+    d, total = values.shape[1], weights.sum()
+    shares = weights / jnp.where(total > 0, total, 1)
+    mean = dot(shares, values)
+    root = _root(jnp.sqrt(shares)[:, None] * (values - mean[None]))
+    last, size = -root.sum(axis=0, keepdims=True), (d + 1) ** 0.5
+    corners = jnp.concatenate([size * root + (size - 1) / d * last, last])
+    return Rows(mean[None] + corners, None, jnp.full(d + 1, total / (d + 1)))
 
 
-@jax.jit
-def merged(summary: Rows | None, rows: Rows) -> Rows:
-    """A summary of both, given that of the complete rows so far."""
-    origin = rough_center(rows) if summary is None else summary.origin
-    values, ones = rows.measured(origin)
-    if summary is not None:
-        values, ones = jnp.vstack([summary.values, values]), jnp.hstack([summary.ones, ones])
-    return summarised(Rows(values, None, ones, origin))
-
-
-def rough_center(rows: Rows) -> Array:
-    """The mean of complete rows, and exactly the value of a constant column."""
-    is_first = (jnp.arange(len(rows.values)) == 0)[:, None]
-    first = jnp.sum(jnp.where(is_first, rows.values, 0), axis=0)
-    count, total = rows.total(_count_and_sum, first)
-    return first + total / count
-
-
-def _count_and_sum(rows: Rows, center: Array) -> tuple[Array, Array]:
-    values, ones = rows.measured(center)
-    return ones.sum(), dot(ones, values)
-
-
-def _root(rows: Rows, origin: Array) -> Array:
+def _root(centred: Array) -> Array:
     """From the scatter matrix, or by the slower QR if that would lose small noise."""
-    size = rows.values.shape[1] + 1
-    count, length = rows.chunking(size, smallest=4 * size)
-
-    def design(index: Array) -> Array:
-        values, ones = rows.chunk(index, length).measured(origin)
-        return jnp.column_stack([ones, values])
-
-    def add_scatter(index: Array, scatter: RunningSum) -> RunningSum:
-        block = design(index)
-        return scatter.add(dot(block.T, block))
-
-    def add_rows(index: Array, root: Array) -> Array:
-        return jnp.linalg.qr(jnp.concatenate([root, design(index)]), mode="r")
-
-    zeros = jnp.zeros((size, size), origin.dtype)
-    scatter = lax.fori_loop(0, count, add_scatter, RunningSum.zeros_like(zeros)).total
+    scatter = dot(centred.T, centred)
     root = jnp.linalg.cholesky(scatter).T
     smallest = _SMALLEST_PIVOT * jnp.finfo(root.dtype).eps * jnp.diag(scatter)
     is_accurate = jnp.all(jnp.diag(root) ** 2 > smallest)
-    return lax.cond(is_accurate, lambda: root, lambda: lax.fori_loop(0, count, add_rows, zeros))
+    return lax.cond(is_accurate, lambda: root, lambda: jnp.linalg.qr(centred, mode="r"))
+
+
+@jax.jit
+def summarised(table: InPlace) -> InPlace:
+    """Few or incomplete rows stay as they are."""
+    (n, d), dtype = table.rows.values.shape, table.center.dtype
+    if not table.is_complete or n <= d + 1:
+        return table
+
+    def local(table: InPlace) -> Rows:
+        table = InPlace(table.rows, table.center, table.scale, max(table.length, 4 * d))
+        empty = Rows(jnp.zeros((d + 1, d), dtype), None, jnp.zeros(d + 1, dtype))
+        add = lambda summary, index: (summary_of(summary, table.chunk(index)), None)  # noqa: E731
+        return lax.scan(add, empty, table.chunk_indices())[0]
+
+    rows = table.on_each_device(local, summed=False)
+    mesh = jax.typeof(rows.values).sharding.mesh
+    if mesh.explicit_axes:
+        rows = jax.reshard(rows, jax.NamedSharding(mesh, P()))
+    rows = rows if len(rows.values) == d + 1 else summary_of(rows)
+    return InPlace(rows, jnp.zeros(d, dtype), jnp.ones_like(table.scale), table.length)

@@ -1,14 +1,14 @@
 """The prior, the fitted model and the record of a fit. All three are pytrees."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
 from gaussjax._arguments import ArrayLike
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
-from gaussjax.linalg._basic import diagonal
+from gaussjax.vbpca._host import on_host
 
 
 class Prior(NamedTuple):
@@ -54,14 +54,22 @@ class Model(NamedTuple):
     counts: Array
 
     @property
+    def noise(self) -> str:
+        """Which kind it has, "isotropic" or "diagonal"."""
+        return "diagonal" if self.tau.rate.ndim == self.counts.ndim else "isotropic"
+
+    @property
     def relevance(self) -> Array:
-        """For each component, its squared mean loadings over their summed variances."""
-        return relevance(self.w, (self.counts > 0) * relative_scale(self.prior) ** -2)
+        """How well the data determine each component; it is live if this exceeds one.
+
+        It is the geometric mean of the signal-to-noise ratios of its loadings and of its latents.
+        """
+        return jax.device_put(relevance(self))
 
     @property
     def rank(self) -> Array:
-        """The number of live components: those whose `relevance` exceeds one."""
-        return jnp.sum(self.relevance > 1, axis=-1)
+        """The number of live components."""
+        return jax.device_put((relevance(self) > 1).sum(axis=-1))
 
 
 class Fit(NamedTuple):
@@ -82,19 +90,18 @@ class Fit(NamedTuple):
     converged: Array
 
 
-def relevance(w: Gaussian, feature_weights: Array) -> Array:
-    weights = feature_weights[..., None]
-    return jnp.sum(weights * w.mean**2, axis=-2) / jnp.sum(weights * diagonal(w.cov), axis=-2)
+@on_host
+def signal_and_blur(xp: Any, model: Model) -> tuple[Array, Array]:
+    """The precision that a row gives each latent through ⟨W⟩, and through the variance of W."""
+    w, tau, counts = model.w, model.tau, model.counts
+    per_feature = (*counts.shape[:-1], -1, 1)
+    share = (counts / counts.max(axis=-1, keepdims=True))[..., None]
+    share, rate = share * tau.concentration.reshape(per_feature), tau.rate.reshape(per_feature)
+    variance = xp.linalg.diagonal(w.cov)
+    return (share * (w.mean**2 / rate)).sum(axis=-2), (share * (variance / rate)).sum(axis=-2)
 
 
-def typical_scale(prior: Prior) -> Array:
-    """The root mean square of the features' scales."""
-    if prior.scale.ndim < prior.center.ndim:
-        return prior.scale
-    return jnp.sqrt(jnp.mean(prior.scale**2, axis=-1))
-
-
-def relative_scale(prior: Prior) -> Array:
-    if prior.scale.ndim < prior.center.ndim:
-        return jnp.ones_like(prior.center)
-    return prior.scale / typical_scale(prior)[..., None]
+def relevance(model: Model) -> Array:
+    """Chance alone sustains no component below one, in tall tables and in wide ones."""
+    signal, blur = signal_and_blur(model)
+    return signal / (blur**0.5 * (1 + blur) ** 0.5)

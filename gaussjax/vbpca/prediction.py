@@ -1,70 +1,90 @@
 """What a fitted model says about rows, old or new."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+import gaussjax as gj
 from gaussjax._arguments import ArrayLike, as_mask, is_traced
-from gaussjax.forms import DiagonalGaussian, Gaussian, LowRankGaussian
 from gaussjax.linalg._basic import diagonal, dot
-from gaussjax.vbpca._algebra import pack, packed_outer
-from gaussjax.vbpca._columns import column_names, warn_of_empty_columns
-from gaussjax.vbpca._draws import completed_table, drawn_parameters, filled
-from gaussjax.vbpca._inputs import require_count, require_model, rows_for
-from gaussjax.vbpca._latents import latents_of
-from gaussjax.vbpca._posterior import Posterior, standardised
+from gaussjax.vbpca._blocks import compiled, table_for
+from gaussjax.vbpca._columns import column_names, narrowed, warn_of_empty_columns
+from gaussjax.vbpca._host import compiled_unless_hosted, on_host
+from gaussjax.vbpca._inputs import prepared, require_count, require_model
+from gaussjax.vbpca._latents import cell_moments, latents, limits_of_trust
 from gaussjax.vbpca._rows import Rows
-from gaussjax.vbpca.model import Model, Prior
+from gaussjax.vbpca._units import standardised
+from gaussjax.vbpca.model import Model
 
 
-def transform(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> Gaussian:
+def transform(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> gj.Gaussian:
     """The posterior over each row's latents. Complete rows share one covariance."""
-    return _transform(model, rows_for(model, x, observed))
+    return jax.device_put(_transform(*prepared(model, x, observed)))
 
 
-@jax.jit
-def _transform(model: Model, rows: Rows) -> Gaussian:
-    arguments = standardised(model), model.prior
-    if rows.is_complete:
-        return Gaussian(*latents_of(rows, *arguments)[:2])
-    return Gaussian(*rows.map(latents_of, *arguments, row_size=model.w.dim**2)[:2])
+@compiled_unless_hosted
+def _transform(rows: Rows, model: Model) -> gj.Gaussian:
+    if rows.observed is not None:
+        return mapped(_latents, rows, model)
+    standard, a_row = standardised(model), Rows(np.zeros((1, model.mu.dim), model.w.dtype))
+    shared = compiled(_latents)(a_row, standard, limits_of_trust(standard))
+    return gj.Gaussian._of(mapped(latent_means, rows, model), shared.cov)
 
 
-def impute(model: Model, x: ArrayLike, observed: ArrayLike) -> DiagonalGaussian:
+def mapped(function: Any, rows: Rows, model: Model) -> Any:
+    """`function(rows, model, limits of trust)` of each chunk, in standard units."""
+    standard = standardised(model)
+    return table_for(model, rows).map(function, standard, limits_of_trust(standard))
+
+
+def _latents(rows: Rows, model: Model, limits: Array | None) -> gj.Gaussian:
+    return latents(rows, model, limits).x
+
+
+def latent_means(rows: Rows, model: Model, limits: Array | None) -> Array:
+    return latents(rows, model, limits).x.mean
+
+
+def impute(model: Model, x: ArrayLike, observed: ArrayLike) -> gj.DiagonalGaussian:
     """The mean and variance of every cell, given the observed cells of its row.
 
     Observed cells are unchanged, with zero variance. The variance of the others includes the noise
     and the uncertainty of the latents and parameters. A column that the fit never saw is NaN.
     """
-    return _impute(model, _rows_to_fill(model, x, observed))
+    return jax.device_put(imputed(*_to_fill(model, x, observed)))
 
 
-def _rows_to_fill(model: Model, x: ArrayLike, observed: ArrayLike) -> Rows:
-    rows = rows_for(model, x, as_mask(observed))
+def _to_fill(model: Model, x: ArrayLike, observed: ArrayLike) -> tuple[Rows, Model]:
+    rows, model = prepared(model, x, as_mask(observed))
     if not is_traced(model.counts):
         warn_of_empty_columns(column_names(x, model.mu.dim), model.counts)
-    return rows
+    return rows, model
 
 
-@jax.jit
-def _impute(model: Model, rows: Rows) -> DiagonalGaussian:
-    return rows.map(_imputed_chunk, standardised(model), model.prior, row_size=model.w.dim**2)
+@compiled_unless_hosted
+def imputed(rows: Rows, model: Model) -> gj.DiagonalGaussian:
+    mean, variance = mapped(_predicted_cells, rows, model)
+    variance = _where_unobserved(rows, model, 0, variance * model.prior.scale.reshape(1, -1) ** 2)
+    return gj.DiagonalGaussian._of(_filled(rows, model, mean), variance)
 
 
-def _imputed_chunk(rows: Rows, posterior: Posterior, prior: Prior) -> DiagonalGaussian:
-    w, mu = posterior.w, posterior.mu
-    m, cov, _, _ = latents_of(rows, posterior, prior)
-    # The trace of a product of symmetric matrices, from their triangles.
-    twice_off_diagonal = pack(2 - jnp.eye(w.dim, dtype=w.dtype)[None])
-    spread = dot(pack(cov), (twice_off_diagonal * (packed_outer(w.mean) + pack(w.cov))).T)
-    spread += dot(packed_outer(m), (twice_off_diagonal * pack(w.cov)).T)
-    variance = jnp.maximum(spread, 0) + (mu.variance + 1 / posterior.noise_precision)[None]
-    mean = filled(rows, dot(m, w.mean.T) + mu.mean[None], posterior, prior)
-    variance = jnp.where(posterior.counts[None] > 0, variance, jnp.nan)
-    variance = jnp.where(rows.observed, 0, variance * prior.scale.reshape(1, -1) ** 2)
-    return DiagonalGaussian(mean, variance)
+def _predicted_cells(rows: Rows, model: Model, limits: Array | None) -> tuple[Array, Array]:
+    cells = cell_moments(latents(rows, model, limits).x, model)
+    return cells.mean, cells.variance + 1 / model.tau.mean.reshape(1, -1)
+
+
+def _filled(rows: Rows, model: Model, standard: Array) -> Array:
+    guess = model.prior.center[None] + standard * model.prior.scale.reshape(1, -1)
+    return _where_unobserved(rows, model, rows.values, guess)
+
+
+@on_host
+def _where_unobserved(xp: Any, rows: Rows, model: Model, given: Array, guess: Array) -> Array:
+    return xp.where(rows.observed, given, xp.where(model.counts > 0, guess, xp.nan))
 
 
 def sample_imputations(
@@ -74,22 +94,51 @@ def sample_imputations(
 
     The parameters are drawn once for each table, and the missing cells of a row jointly.
     """
-    rows = _rows_to_fill(model, x, observed)
-    return _sample_imputations(key, model, rows, require_count("n", n))
+    return _sample_imputations(key, *_to_fill(model, x, observed), require_count("n", n))
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _sample_imputations(key: Array, model: Model, rows: Rows, n: int) -> Array:
-    def table(key: Array) -> Array:
-        parameter_key, cell_key = jax.random.split(key)
-        parameters = drawn_parameters(parameter_key, model)
-        return completed_table(cell_key, parameters, model.prior, rows.values, rows.observed)
-
-    return lax.map(table, jax.random.split(key, n))
+def _sample_imputations(key: Array, rows: Rows, model: Model, n: int) -> Array:
+    return lax.map(lambda key: completed(rows, model, key), jax.random.split(key, n))
 
 
-def predictive(model: Model) -> LowRankGaussian:
+def completed(rows: Rows, model: Model, key: Array, first_row: int = 0) -> Array:
+    """One drawn table, or its rows from `first_row` on."""
+    seeds = np.arange(first_row, first_row + len(rows.values)).astype(np.uint32)
+    drawn, key = _drawn_parameters(key, standardised(model))
+    table = table_for(model, rows._replace(seeds=seeds))
+    return _filled(rows, model, table.map(_drawn_cells, drawn, limits_of_trust(drawn), key))
+
+
+@jax.jit
+def _drawn_parameters(key: Array, model: Model) -> tuple[Model, Array]:
+    """A model that is certain of one draw of W, μ and τ, and a key for the cells."""
+    w, mu, tau = model.w, model.mu, model.tau
+    w_key, mu_key, tau_key, key = jax.random.split(key, 4)
+    # An empty column's τ still has its prior, whose draws underflow.
+    shape = jnp.maximum(tau.concentration, 0.5)
+    drawn = model._replace(
+        w=gj.Gaussian(gj.sample(w_key, w), jnp.zeros((w.dim, w.dim), w.dtype)),
+        mu=gj.DiagonalGaussian(gj.sample(mu_key, mu), jnp.zeros_like(mu.variance)),
+        tau=gj.Gamma(jax.random.gamma(tau_key, shape, dtype=w.dtype), tau.rate),
+    )
+    return drawn, key
+
+
+def _drawn_cells(rows: Rows, model: Model, limits: Array | None, key: Array) -> Array:
+    """Matheron's rule: simulate the rows, then correct them by how far off their observed cells are."""
+    w, (d, q) = model.w.mean, model.w.mean.shape
+    draws = jax.vmap(
+        lambda seed: jax.random.normal(jax.random.fold_in(key, seed), (q + d,), w.dtype)
+    )(rows.seeds)
+    simulated = dot(draws[:, :q], w.T) + draws[:, q:] * model.tau.mean.reshape(1, -1) ** -0.5
+    correction = latent_means(rows._replace(values=rows.values - simulated), model, limits)
+    return simulated + dot(correction, w.T) + model.mu.mean[None]
+
+
+def predictive(model: Model) -> gj.LowRankGaussian:
     """The Gaussian with the mean and covariance of a new row, taking 1/⟨τ⟩ as the noise."""
     require_model("model", model)
+    model = narrowed(model)
     uncertainty = diagonal(model.w.cov).sum(axis=1) + model.mu.variance
-    return LowRankGaussian(model.mu.mean, model.w.mean, uncertainty + 1 / model.tau.mean)
+    return gj.LowRankGaussian(model.mu.mean, model.w.mean, uncertainty + 1 / model.tau.mean)

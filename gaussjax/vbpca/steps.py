@@ -1,23 +1,27 @@
 """The pieces of a fit, as pure functions for a loop of one's own."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, is_traced
-from gaussjax.vbpca._ascent import sweep
-from gaussjax.vbpca._bound import change_of_units, standard_bound
-from gaussjax.vbpca._inputs import require_within, rows_for
-from gaussjax.vbpca._posterior import in_data_units, presented, standardised
+from gaussjax.vbpca._blocks import compiled, table_for
+from gaussjax.vbpca._bound import bound, bounds_of_rows
+from gaussjax.vbpca._host import compiled_unless_hosted, select
+from gaussjax.vbpca._inputs import prepared, require_a_row, require_within
+from gaussjax.vbpca._latents import latents, limits_of_trust
+from gaussjax.vbpca._moves import grown, retired
 from gaussjax.vbpca._problem import Options, from_array
-from gaussjax.vbpca._pruning import is_fading, retired
+from gaussjax.vbpca._residual import first_probes, residual_of
 from gaussjax.vbpca._rotation import realigned
-from gaussjax.vbpca._rows import Rows
-from gaussjax.vbpca._statistics import statistics
+from gaussjax.vbpca._rows import Rows, Table
+from gaussjax.vbpca._statistics import Statistics, statistics
+from gaussjax.vbpca._sweep import sweep
+from gaussjax.vbpca._units import arranged, change_of_units, in_data_units, standardised
 from gaussjax.vbpca._updates import updated
-from gaussjax.vbpca.model import Model, Prior
+from gaussjax.vbpca.model import Model, Prior, relevance
+
+# No bound judges a component that a minibatch proposes, so it must be this far beyond chance.
+_MARGIN = 1.5
 
 
 def init(
@@ -25,46 +29,84 @@ def init(
     n_components: int,
     *,
     observed: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     noise: str = "isotropic",
     prior: Prior | None = None,
 ) -> Model:
     """The model from which `fit` starts: rough principal components, and little noise."""
-    _, problem = from_array(x, observed, Options(n_components, noise, prior))
-    return _presented(problem.start, problem.prior)
-
-
-_presented = jax.jit(presented)
+    options = Options(n_components, noise, prior)
+    problem = from_array(x, observed, weights, options, is_sample=True)
+    return jax.device_put(in_data_units(arranged(problem.start), problem.prior))
 
 
 def step(
-    model: Model, x: ArrayLike, observed: ArrayLike | None = None, rotate: bool = True
+    model: Model,
+    x: ArrayLike,
+    observed: ArrayLike | None = None,
+    rotate: bool = True,
+    *,
+    weights: ArrayLike | None = None,
 ) -> Model:
     """One sweep: Bishop's updates of X, μ, W, α and τ, in that order. The bound never falls.
 
     With `rotate`, the latents are then centred, whitened and rotated, which saves most sweeps.
     """
-    return _step(model, rows_for(model, x, observed), rotate)
+    return jax.device_put(_step(*prepared(model, x, observed, weights), rotate=rotate))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _step(model: Model, rows: Rows, rotate: bool) -> Model:
-    posterior, prior = standardised(model), model.prior
-    stats = statistics(rows, posterior, prior)
+@compiled_unless_hosted
+def _step(rows: Rows, model: Model, *, rotate: bool) -> Model:
+    table, standard, probes = _for_a_pass(rows, model)
     if rotate:
-        return presented(sweep(posterior, stats, prior), prior)
-    return in_data_units(updated(posterior, stats, prior), prior)
+        return in_data_units(arranged(sweep(table, standard, probes).next), model.prior)
+    return in_data_units(_updated(standard, statistics(table, standard, probes)), model.prior)
 
 
-def elbo(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> Array:
+_updated = jax.jit(updated)
+
+
+def _for_a_pass(rows: Rows, model: Model) -> tuple[Table, Model, Array]:
+    standard = standardised(model)
+    return table_for(model, rows), standard, first_probes(*model.w.mean.shape, standard.w.dtype)
+
+
+def elbo(
+    model: Model,
+    x: ArrayLike,
+    observed: ArrayLike | None = None,
+    *,
+    weights: ArrayLike | None = None,
+) -> Array:
     """The evidence lower bound in nats, constants included, with the latents at their optimum."""
-    return _elbo(model, rows_for(model, x, observed))
+    return jax.device_put(_elbo(*prepared(model, x, observed, weights)))
 
 
-@jax.jit
-def _elbo(model: Model, rows: Rows) -> Array:
-    posterior, prior = standardised(model), model.prior
-    stats = statistics(rows, posterior, prior)
-    return standard_bound(posterior, stats, prior) + change_of_units(stats.counts, prior)
+@compiled_unless_hosted
+def _elbo(rows: Rows, model: Model) -> Array:
+    table, standard, probes = _for_a_pass(rows, model)
+    stats = statistics(table, standard, probes)
+    return compiled(bound)(standard, stats) + change_of_units(stats.counts, model.prior)
+
+
+def row_bounds(model: Model, x: ArrayLike, observed: ArrayLike | None = None) -> Array:
+    """Each row's term of `elbo`, a lower bound on its log density; zero for an empty row.
+
+    `elbo` is their weighted sum, less a cost for the parameters that does not depend on `x`.
+    """
+    return jax.device_put(_row_bounds(*prepared(model, x, observed)))
+
+
+@compiled_unless_hosted
+def _row_bounds(rows: Rows, model: Model) -> Array:
+    standard, seen = standardised(model), model.counts > 0
+    bounds = table_for(model, rows).map(_bounds_of_rows, standard, limits_of_trust(standard))
+    return bounds + change_of_units(
+        seen if rows.observed is None else rows.observed & seen[None], model.prior
+    )
+
+
+def _bounds_of_rows(rows: Rows, model: Model, limits: Array | None) -> Array:
+    return bounds_of_rows(rows, latents(rows, model, limits), model)
 
 
 def stochastic_step(
@@ -80,27 +122,41 @@ def stochastic_step(
 
     With all the rows and a `step_size` of one it is `step`. With `rotate`, the latents are
     realigned as far as `step_size` allows, and a partial step retires components that have become
-    too weak for `n_total` rows to support.
+    too weak for `n_total` rows to support, and adds any that plainly show in the residual.
     """
-    rows = rows_for(model, x, observed)
-    if not len(rows.values):
-        raise ValueError(f"x has shape {rows.values.shape}, expected at least one row")
+    rows, model = prepared(model, x, observed)
+    return jax.device_put(stepped(rows, model, n_total, step_size, rotate))
+
+
+def stepped(
+    rows: Rows, model: Model, n_total: ArrayLike, step_size: ArrayLike, rotate: bool
+) -> Model:
+    require_a_row(rows)
     require_within("n_total", n_total, len(rows.values))
     require_within("step_size", step_size, 0, 1)
-    n_total = n_total if is_traced(n_total) else float(n_total)  # it may exceed 32 bits
-    return _stochastic_step(model, rows, n_total, step_size, rotate)
+    factor, size = (x if is_traced(x) else float(x) for x in (n_total, step_size))
+    return _stochastic_step(rows, model, factor / len(rows.values), size, rotate=rotate)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@compiled_unless_hosted
 def _stochastic_step(
-    model: Model, rows: Rows, n_total: Array, step_size: Array, rotate: bool
+    rows: Rows, model: Model, factor: Array, size: Array, *, rotate: bool
 ) -> Model:
-    posterior, prior = standardised(model), model.prior
-    n_total, step_size = (jnp.asarray(x, model.w.dtype) for x in (n_total, step_size))
-    stats = statistics(rows, posterior, prior)
-    stats = jax.tree.map(lambda sum_: sum_ * (n_total / len(rows.values)), stats)
-    posterior = updated(posterior, stats, prior, step_size)
-    if not rotate:
-        return in_data_units(posterior, prior)
-    posterior = realigned(posterior, stats, prior, step_size)
-    return presented(retired(posterior, is_fading(posterior) & (step_size < 1), prior), prior)
+    table, old, probes = _for_a_pass(rows, model)
+    stats = statistics(table, old, probes)
+    new = _partly_updated(old, stats, factor, size, relevance(old) > 1 if rotate else None)
+    if rotate:
+        pruned = retired(new, relevance(new) <= 1)
+        searched = grown(pruned, residual_of(old, stats, probes), new.w.dim, _MARGIN)
+        new = arranged(select(size < 1, searched, new))
+    return in_data_units(new, model.prior)
+
+
+@jax.jit
+def _partly_updated(
+    model: Model, stats: Statistics, factor: Array, size: Array, is_live: Array | None
+) -> Model:
+    factor, size = factor.astype(model.w.dtype), size.astype(model.w.dtype)
+    stats = jax.tree.map(lambda total: total * factor, stats)
+    model = updated(model, stats, size)
+    return model if is_live is None else realigned(model, stats, is_live, size)

@@ -1,0 +1,127 @@
+"""The search over components: a fit ends when neither adding one nor dropping one helps."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from gaussjax.vbpca._climb import PATIENCE, Attempt, Record, Report, climbed
+from gaussjax.vbpca._host import on_host, select, switch, while_loop
+from gaussjax.vbpca._moves import grown, is_retired, loosened, retired
+from gaussjax.vbpca._residual import Residual, first_probes
+from gaussjax.vbpca._rows import Table
+from gaussjax.vbpca._sweep import Sweep
+from gaussjax.vbpca.model import Model, relevance, signal_and_blur
+
+# Nats per cell that a sweep gains when the fit is near enough to an optimum for early moves.
+_COARSE = 1e-3
+# A spare component fades as 1/sweeps from about this signal-to-noise ratio, for longer the more
+# rows there are.
+_FAINT = 0.5
+# Under one noise, a spare component's relevance stays near one.
+_BEYOND_DOUBT = 100
+
+
+def _onward(record: Record, tolerance: Array) -> Attempt:
+    return Attempt(record.best.next, record.best.bound, tolerance, record.gain > tolerance)
+
+
+def _add_all(record: Record, tolerance: Array) -> Attempt:
+    return _adding(record.best, record.best.model.w.dim, tolerance)
+
+
+def _add_one(record: Record, tolerance: Array) -> Attempt:
+    return _adding(record.best, 1, tolerance)
+
+
+def _adding(best: Sweep, most: int, tolerance: Array) -> Attempt:
+    start = grown(best.next, best.residual, most, 1.0)
+    return Attempt(loosened(start), best.bound, tolerance, _size(start) > _size(best.next))
+
+
+def _loosen(record: Record, tolerance: Array) -> Attempt:
+    best = record.best
+    return Attempt(
+        loosened(best.next), best.bound, tolerance, np.bool_(best.next.noise == "diagonal")
+    )
+
+
+def _drop_faint(record: Record, tolerance: Array) -> Attempt:
+    return _dropping(record.best, signal_and_blur(record.best.next)[0] < _FAINT, tolerance)
+
+
+def _drop_weakest(record: Record, tolerance: Array) -> Attempt:
+    model = record.best.next
+    weakness = ~is_retired(model) / (1 + relevance(model))
+    is_in_doubt = (model.noise == "diagonal") | (relevance(model) < _BEYOND_DOUBT)
+    return _dropping(record.best, (weakness == weakness.max()) & is_in_doubt, tolerance)
+
+
+def _dropping(best: Sweep, which: Array, tolerance: Array) -> Attempt:
+    which &= ~is_retired(best.next)
+    target = best.bound + _required_gain(best.next, which)
+    return Attempt(retired(best.next, which), target, tolerance, which.any())
+
+
+@on_host
+def _required_gain(xp: Any, model: Model, which: Array) -> Array:
+    """Under a noise per feature, half of what the bound charges for these components' loadings.
+
+    The bound charges more than a component's error in prediction warrants, so on real tables the
+    highest bound has too few of them. One that explains only chance refunds nearly all its charge.
+    """
+    has_data, w = (model.counts > 0)[:, None], model.w
+    ratio = (has_data * w.mean**2).sum(axis=0) / (has_data * xp.linalg.diagonal(w.cov)).sum(axis=0)
+    charge = (has_data * which * xp.log1p(ratio)).sum() / 2
+    return model.tau.rate.ndim * charge / 2
+
+
+def _size(model: Model) -> Array:
+    return (~is_retired(model)).sum()
+
+
+_EARLY = _onward, _drop_faint, _add_all
+_LATE = _onward, _drop_faint, _add_one, _drop_weakest, _loosen
+_MOVES = _EARLY + _LATE
+
+
+class Search(NamedTuple):
+    record: Record
+    move: Array  # the next to try
+
+    @property
+    def converged(self) -> Array:
+        return (self.move == len(_MOVES)) & self.record.may_go_on
+
+
+def searched(table: Table, start: Model, max_iter: int, tol: Array, report: Report) -> Search:
+    """Try each early move, and then each late one, going back to the first after any that helps."""
+    fine = tol * start.counts.sum()
+    coarse = select(tol < _COARSE, _COARSE * start.counts.sum(), fine)
+
+    def advance(search: Search) -> Search:
+        before, move = search
+        first, tolerance = select(move < len(_EARLY), (0, coarse), (len(_EARLY), fine))
+        after = climbed(table, before, switch(move, _MOVES, before, tolerance), report)
+        has_helped = _has_helped(before, after, tolerance)
+        return Search(after, select(has_helped, 0 * move + first, move + 1))
+
+    search = Search(_unmeasured(start, max_iter), np.int32(0))
+    return while_loop(lambda s: (s.move < len(_MOVES)) & s.record.may_go_on, advance, search)
+
+
+def _has_helped(before: Record, after: Record, tolerance: Array) -> Array:
+    """Any sweeps gain a little, so that alone says nothing for a move."""
+    gain = after.best.bound - before.best.bound
+    is_cut_short = (gain > 0) & (after.gain > tolerance)
+    is_resized = _size(after.best.model) != _size(before.best.model)
+    return is_resized | is_cut_short | (gain > PATIENCE * tolerance)
+
+
+def _unmeasured(start: Model, max_iter: int) -> Record:
+    (d, q), dtype = start.w.mean.shape, start.w.dtype
+    probes, lowest = first_probes(d, q, dtype), dtype.type(-np.inf)
+    best = Sweep(
+        start, lowest, Residual(probes, probes, np.ones((d, 1), dtype), start.counts), start
+    )
+    return Record(best, -lowest, np.int32(-1), np.full(max_iter, lowest))
