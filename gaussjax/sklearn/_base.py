@@ -68,6 +68,7 @@ class Estimator(TransformerMixin, BaseEstimator):
             fit = solved(problem, self.max_iter, self.tol, report if self.verbose else None)
         _require_finite(fit.model)
         self._adopt(self._finished(problem, fit.model), result_dtype(x))
+        self.n_components_ = max(int(fit.model.rank), 1)
         self.n_iter_, self.n_steps_ = int(fit.n_iter), 0
         self.converged_, self.n_samples_seen_ = bool(fit.converged), len(x)
         self.elbo_trace_ = np.asarray(fit.elbo_trace[: self.n_iter_], float)

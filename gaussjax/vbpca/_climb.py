@@ -1,4 +1,4 @@
-"""Sweeps from one starting point until the bound stops rising, or cannot reach its target."""
+"""Sweeps from one starting point until the bound stops rising, or cannot beat the record."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,7 +38,6 @@ Report = Callable[[Record], object]
 
 class Attempt(NamedTuple):
     start: Model
-    target: Array  # what the bound must reach to count
     tolerance: Array  # the gain of a sweep at which to stop
     is_worthwhile: Array
 
@@ -52,10 +51,12 @@ class _State(NamedTuple):
     is_rising: Array
 
 
-def climbed(table: Table, record: Record, attempt: Attempt, report: Report) -> Record:
+def climbed(table: Table, record: Record, attempt: Attempt, slack: Array, report: Report) -> Record:
+    target = record.best.bound
+
     def advance(state: _State) -> _State:
-        found = sweep(table, state.model, state.probes)
-        gain, gap = found.bound - state.bound, attempt.target - found.bound
+        found = sweep(table, state.model, state.probes, slack)
+        gain, gap = found.bound - state.bound, target - found.bound
         is_best = ((gap <= 0) & (found.bound >= state.record.best.bound)) | (
             state.record.n_iter < 0
         )

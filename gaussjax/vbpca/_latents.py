@@ -39,27 +39,44 @@ def latents(rows: Rows, model: Model, limits: Array | None) -> Latents:
         return Latents(x, entropy[: len(trust)], trust, centred), cancellation
 
     trust = observed.astype(w.dtype)
-    if limits is not None and (rows.observed is not None or model.tau.batch_shape):
-        cancellation = lax.stop_gradient(given(trust)[1])
-        is_sound = cancellation * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
-        trust = jnp.where(is_sound, trust, trust * limits[None])
-    return given(trust)[0]
+    if limits is None or (rows.observed is None and model.noise == "isotropic"):
+        return given(trust)[0]  # in the second case, orthogonal columns of W cancel nothing
+    is_sound = lax.stop_gradient(given(trust)[1]) * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
+    found = given(jnp.where(is_sound, trust, trust * limits[None]))[0]
+    return found._replace(x=_refined(found.x, w, found.trust * tau, centred))
+
+
+def _refined(x: gj.Gaussian, w: gj.Gaussian, weights: Array, centred: Array) -> gj.Gaussian:
+    """A Newton step from the residual, in which a strong component no longer drowns weak ones."""
+    pull = dot(weights * (centred - dot(x.mean, w.mean.T)), w.mean)
+    blur = gj.expected_gram(gj.Gaussian(jnp.zeros_like(w.mean), w.cov), weights)
+    slope = pull - x.mean - times(blur, x.mean)
+    return gj.Gaussian(x.mean + lax.stop_gradient(times(x.cov, slope)), x.cov)
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """Each symmetric matrix times its vector; a batch of one matrix serves them all."""
+    if len(matrices) == 1:
+        return dot(vectors, matrices[0])
+    return jnp.sum(matrices * vectors[:, None], axis=-1)
 
 
 @on_host
 def limits_of_trust(xp: Any, model: Model) -> Array | None:
-    """Discounts that keep any row's precision within reach of the float type; None if none is due.
+    """Discounts that keep any row's precision within reach of the float type.
 
     An almost noiseless cell pins one mixture of latents. If the row's other cells leave the rest
     loose, elimination cancels by τ times the squares of all the cell's loadings but the largest.
-    Such a row is read as if its sharpest cells were a little noisier.
+    Such a row is read as if its sharpest cells were a little noisier. The mean cancels sooner,
+    by a factor of the largest loading; if even that is harmless, the result is None.
     """
     squares = model.w.mean**2 * model.tau.mean.reshape(-1, 1)
     lesser = xp.sort(squares, axis=1)[:, :-1].sum(axis=1)
     limits = xp.minimum(_LARGEST_ERROR / (xp.finfo(squares.dtype).eps * lesser), 1)
     if is_traced(limits):
         return lax.stop_gradient(limits)
-    return limits if limits.min() < 1 else None
+    cancellation = xp.sqrt(lesser) * xp.sqrt(squares.max(axis=1))
+    return limits if cancellation.max() * xp.finfo(squares.dtype).eps > _LARGEST_ERROR else None
 
 
 def cell_moments(x: gj.Gaussian, model: Model) -> gj.DiagonalGaussian:

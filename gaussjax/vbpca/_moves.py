@@ -72,14 +72,3 @@ def _with_loadings(xp: Any, model: Model, which: Array, loadings: Array) -> Mode
     return model._replace(w=w, alpha=gj.Gamma._of(model.alpha.concentration, rate))
 
 
-def loosened(model: Model) -> Model:
-    """For one update, loadings may be as large as a column's whole deviation.
-
-    Under a noise per feature, a column with unusually large loadings may otherwise settle for
-    calling them noise.
-    """
-    alpha = model.alpha
-    if model.noise == "isotropic":
-        return model
-    rate = alpha.rate + ~is_retired(model) * alpha.concentration
-    return model._replace(alpha=gj.Gamma._of(alpha.concentration, rate))

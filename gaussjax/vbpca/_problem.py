@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from gaussjax._arguments import ArrayLike, float_dtype, is_plain_call
@@ -66,7 +67,7 @@ def from_array(
         rows = to_host(rows)
         return from_host(lambda: [rows], Survey([rows]), names, options, is_held=True)
 
-    rows = jax.device_put(rows._replace(values=rows.values.astype(dtype)))
+    rows = jax.tree.map(jnp.asarray, rows._replace(values=rows.values.astype(dtype)))
     moments = compiled(moments_of)(rows)
     if is_plain_call(moments):
         _review(to_host(moments), names, options.noise, dtype, dtype)

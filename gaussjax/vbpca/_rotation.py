@@ -8,7 +8,8 @@ from jax import Array
 
 import gaussjax as gj
 from gaussjax.linalg._basic import dot, einsum, symmetric
-from gaussjax.vbpca._statistics import Statistics, times
+from gaussjax.vbpca._latents import times
+from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca._updates import n_features, precision
 from gaussjax.vbpca.model import Model, Prior
 

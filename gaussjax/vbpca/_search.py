@@ -7,7 +7,7 @@ from jax import Array
 
 from gaussjax.vbpca._climb import PATIENCE, Attempt, Record, Report, climbed
 from gaussjax.vbpca._host import on_host, select, switch, while_loop
-from gaussjax.vbpca._moves import grown, is_retired, loosened, retired
+from gaussjax.vbpca._moves import grown, is_retired, retired
 from gaussjax.vbpca._residual import Residual, first_probes
 from gaussjax.vbpca._rows import Table
 from gaussjax.vbpca._sweep import Sweep
@@ -18,12 +18,13 @@ _COARSE = 1e-3
 # A spare component fades as 1/sweeps from about this signal-to-noise ratio, for longer the more
 # rows there are.
 _FAINT = 0.5
-# Under one noise, a spare component's relevance stays near one.
-_BEYOND_DOUBT = 100
+# With about this relevance a component pays its way (Nakajima and others, 2015). Under one noise,
+# that of a spare one is never far above.
+_VIABLE, _BEYOND_DOUBT = 2.5, 100
 
 
 def _onward(record: Record, tolerance: Array) -> Attempt:
-    return Attempt(record.best.next, record.best.bound, tolerance, record.gain > tolerance)
+    return Attempt(record.best.next, tolerance, record.gain > tolerance)
 
 
 def _add_all(record: Record, tolerance: Array) -> Attempt:
@@ -36,18 +37,13 @@ def _add_one(record: Record, tolerance: Array) -> Attempt:
 
 def _adding(best: Sweep, most: int, tolerance: Array) -> Attempt:
     start = grown(best.next, best.residual, most, 1.0)
-    return Attempt(loosened(start), best.bound, tolerance, _size(start) > _size(best.next))
-
-
-def _loosen(record: Record, tolerance: Array) -> Attempt:
-    best = record.best
-    return Attempt(
-        loosened(best.next), best.bound, tolerance, np.bool_(best.next.noise == "diagonal")
-    )
+    return Attempt(start, tolerance, _size(start) > _size(best.next))
 
 
 def _drop_faint(record: Record, tolerance: Array) -> Attempt:
-    return _dropping(record.best, signal_and_blur(record.best.next)[0] < _FAINT, tolerance)
+    model = record.best.next
+    is_faint = (signal_and_blur(model)[0] < _FAINT) | (relevance(model) < _VIABLE)
+    return _dropping(record.best, is_faint, tolerance)
 
 
 def _drop_weakest(record: Record, tolerance: Array) -> Attempt:
@@ -59,21 +55,7 @@ def _drop_weakest(record: Record, tolerance: Array) -> Attempt:
 
 def _dropping(best: Sweep, which: Array, tolerance: Array) -> Attempt:
     which &= ~is_retired(best.next)
-    target = best.bound + _required_gain(best.next, which)
-    return Attempt(retired(best.next, which), target, tolerance, which.any())
-
-
-@on_host
-def _required_gain(xp: Any, model: Model, which: Array) -> Array:
-    """Under a noise per feature, half of what the bound charges for these components' loadings.
-
-    The bound charges more than a component's error in prediction warrants, so on real tables the
-    highest bound has too few of them. One that explains only chance refunds nearly all its charge.
-    """
-    has_data, w = (model.counts > 0)[:, None], model.w
-    ratio = (has_data * w.mean**2).sum(axis=0) / (has_data * xp.linalg.diagonal(w.cov)).sum(axis=0)
-    charge = (has_data * which * xp.log1p(ratio)).sum() / 2
-    return model.tau.rate.ndim * charge / 2
+    return Attempt(retired(best.next, which), tolerance, which.any())
 
 
 def _size(model: Model) -> Array:
@@ -81,7 +63,7 @@ def _size(model: Model) -> Array:
 
 
 _EARLY = _onward, _drop_faint, _add_all
-_LATE = _onward, _drop_faint, _add_one, _drop_weakest, _loosen
+_LATE = _onward, _drop_faint, _add_one, _drop_weakest
 _MOVES = _EARLY + _LATE
 
 
@@ -99,10 +81,14 @@ def searched(table: Table, start: Model, max_iter: int, tol: Array, report: Repo
     fine = tol * start.counts.sum()
     coarse = select(tol < _COARSE, _COARSE * start.counts.sum(), fine)
 
+    # Under a noise per feature, a column with unusually large loadings may settle for calling
+    # them noise. Early on they may therefore be as large as the column's whole deviation.
+    loose = float(start.noise == "diagonal")
+
     def advance(search: Search) -> Search:
         before, move = search
-        first, tolerance = select(move < len(_EARLY), (0, coarse), (len(_EARLY), fine))
-        after = climbed(table, before, switch(move, _MOVES, before, tolerance), report)
+        first, tolerance, slack = select(move < len(_EARLY), (0, coarse, loose), (len(_EARLY), fine, 0.0))
+        after = climbed(table, before, switch(move, _MOVES, before, tolerance), slack, report)
         has_helped = _has_helped(before, after, tolerance)
         return Search(after, select(has_helped, 0 * move + first, move + 1))
 

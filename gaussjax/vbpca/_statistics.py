@@ -8,7 +8,7 @@ from jax import Array
 
 import gaussjax as gj
 from gaussjax.linalg._basic import diagonal, dot, einsum
-from gaussjax.vbpca._latents import Latents, latents, limits_of_trust
+from gaussjax.vbpca._latents import Latents, latents, limits_of_trust, times
 from gaussjax.vbpca._rows import Rows, Table
 from gaussjax.vbpca.model import Model
 
@@ -101,8 +101,3 @@ def squared_error(stats: Statistics, model: Model, measured_at: Model | None = N
     return jnp.maximum(misfit, 0) + jnp.sum(w.cov * sums.gram, axis=(1, 2)) + sums.n * per_cell
 
 
-def times(matrices: Array, vectors: Array) -> Array:
-    """Each symmetric matrix times its vector; a batch of one matrix serves them all."""
-    if len(matrices) == 1:
-        return dot(vectors, matrices[0])
-    return jnp.sum(matrices * vectors[:, None], axis=-1)

@@ -104,4 +104,4 @@ def signal_and_blur(xp: Any, model: Model) -> tuple[Array, Array]:
 def relevance(model: Model) -> Array:
     """Chance alone sustains no component below one, in tall tables and in wide ones."""
     signal, blur = signal_and_blur(model)
-    return signal / (blur**0.5 * (1 + blur) ** 0.5)
+    return (signal / blur) ** 0.5 * (signal + blur) ** 0.5
