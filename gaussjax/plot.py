@@ -61,7 +61,7 @@ def hinton(
 
 
 def relevance(model: Any, *, ax: Axes | None = None) -> Axes:
-    """`Model.relevance` of a model's or fitted estimator's live components; at the line they die."""
+    """`Model.relevance` of the live components of a model or a fitted estimator."""
     values, ax = np.asarray(_model_of(model).relevance), _axes(ax)
     ax.bar(range(np.sum(values > 1)), values[values > 1])
     ax.axhline(1, color="black", linewidth=0.8)

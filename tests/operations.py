@@ -150,6 +150,7 @@ def everything_else(inputs, observed):
         gj.log_prob(g, inputs.x, allow_singular=True),
         gj.Gaussian.from_samples(inputs.x),
         gj.PrecisionGaussian.from_natural(inputs.x, a),
+        gj.Gaussian.from_natural(inputs.x, a, return_entropy=True),
         gj.CholeskyGaussian.from_unconstrained(inputs.x[:, :2], inputs.x[:, :3]),
         [f(a) for f in (gj.linalg.cholesky, gj.linalg.inverse, gj.linalg.logdet)],
         [f(a, [1]) for f in (gj.linalg.schur_complement, gj.linalg.block_inverse)],

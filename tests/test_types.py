@@ -61,6 +61,11 @@ def test_from_samples():
 def test_from_natural():
     cov, shift = covariances(np.random.default_rng(0), (), 3), np.array([1, 2, 3])
     assert_close(gj.PrecisionGaussian.from_natural(shift, np.linalg.inv(cov)), (cov @ shift, cov))
+    g, entropy = gj.Gaussian.from_natural(shift, np.linalg.inv(cov), return_entropy=True)
+    assert_close(g, (cov @ shift, cov))
+    assert_close(entropy, np.linalg.slogdet(2 * np.pi * np.e * cov)[1] / 2)
+    with pytest.raises(gj.NotPositiveDefiniteError, match="precision"):
+        gj.Gaussian.from_natural([1, 0], np.diag([1, 0]))
 
 
 def test_from_unconstrained():

@@ -8,7 +8,16 @@ import numpy as np
 from jax import Array, lax
 
 from gaussjax._fusion import fuse
-from gaussjax.linalg._basic import all_finite, are_variances, diagonal, dot, einsum, inner, mask_rows, symmetric
+from gaussjax.linalg._basic import (
+    all_finite,
+    are_variances,
+    diagonal,
+    dot,
+    einsum,
+    inner,
+    mask_rows,
+    symmetric,
+)
 
 # At most this many entries of outer products exist at a time.
 _CHUNK_ENTRIES = 2**20
@@ -64,7 +73,9 @@ def sums_of_moments(weights: Array, mean: Array, cov: Array) -> tuple[Array, Arr
     terms, is_usable, is_valid = fuse(_triangle_of_moment, (mean, cov), (1, 2))
     total = _product(jnp.where(is_usable | (weights == 0), weights, jnp.nan), terms)
     low, high = np.sort(np.indices(cov.shape[-2:]), axis=0)
-    return fuse(lambda x: jnp.take(x, high * (high + 1) // 2 + low, mode="clip"), (total,), (1,)), is_valid
+    return fuse(
+        lambda x: jnp.take(x, high * (high + 1) // 2 + low, mode="clip"), (total,), (1,)
+    ), is_valid
 
 
 def _triangle_of_moment(mean: Array, cov: Array) -> tuple[Array, Array, Array]:

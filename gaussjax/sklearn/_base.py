@@ -89,7 +89,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         is_first = not hasattr(self, "model_")
         x = self._validated(X, reset=is_first)
         require_within("total_samples", self.total_samples, 1)
-        n_total = max(self.total_samples, len(x))  # type: ignore[type-var]
+        n_total = max(self.total_samples or 0, len(x))
         if is_first:
             self.n_steps_ = self.n_samples_seen_ = 0
             with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -63,7 +63,7 @@ class Blocks:
 def table_for(model: Model, rows: Rows) -> Table:
     """The rows, in the standard units of `model`."""
     is_complete = rows.observed is None
-    length = chunk_length(*rows.values.shape, model.w.dim, is_complete)
+    length = chunk_length(rows.values.shape, model.w.dim, is_complete)
     if is_hosted(rows, model):
         return Blocks.of(lambda: [to_host(rows)], to_host(model.prior), length, is_complete)
     return InPlace(rows, model.prior.center, model.prior.scale, length)

@@ -38,5 +38,5 @@ def _bound_of_saved(path: str | os.PathLike[str], problem: Problem) -> float:
     if not multihost_utils.process_allgather(is_comparable).all():
         return -math.inf if saved is None else math.nan
     model = resumed(saved, prior, start.counts, is_complete=table.is_complete)
-    bound = sweep(table, model, first_probes(*model.w.mean.shape, model.w.dtype)).bound
+    bound = sweep(table, model, first_probes(model)).bound
     return float(bound + change_of_units(start.counts, prior))

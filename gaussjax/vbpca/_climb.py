@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
+from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._host import on_host, select, while_loop
 from gaussjax.vbpca._moves import retired
 from gaussjax.vbpca._residual import next_probes
@@ -16,21 +18,17 @@ from gaussjax.vbpca.model import Model, relevance
 PATIENCE = 20
 
 
-def is_nan(x: Array) -> Array:
-    return x != x
-
-
 class Record(NamedTuple):
     """The best that a fit has found, and its history."""
 
     best: Sweep
-    gain: Array  # of the latest sweep on the way from it or to it
-    n_iter: Array  # the starting point does not count
-    trace: Array
+    gain: ArrayLike  # of the latest sweep on the way from it or to it
+    n_iter: ArrayLike  # the starting point does not count
+    trace: ArrayLike
 
     @property
     def may_go_on(self) -> Array:
-        return (self.n_iter < len(self.trace)) & ~is_nan(self.best.bound)
+        return (self.n_iter < len(self.trace)) & (self.best.bound < np.inf)  # not NaN
 
 
 Report = Callable[[Record], object]
@@ -51,15 +49,14 @@ class _State(NamedTuple):
     is_rising: Array
 
 
-def climbed(table: Table, record: Record, attempt: Attempt, slack: Array, report: Report) -> Record:
+def climbed(table: Table, record: Record, attempt: Attempt, slack: float, report: Report) -> Record:
+    """Components that stop being live are retired on the way."""
     target = record.best.bound
 
     def advance(state: _State) -> _State:
         found = sweep(table, state.model, state.probes, slack)
         gain, gap = found.bound - state.bound, target - found.bound
-        is_best = ((gap <= 0) & (found.bound >= state.record.best.bound)) | (
-            state.record.n_iter < 0
-        )
+        is_best = (found.bound >= state.record.best.bound) | (state.record.n_iter < 0)
         record = _recorded(state.record, found, is_best)
         record = record._replace(gain=select(gap <= 0, abs(gain), record.gain))
         report(record)

@@ -48,11 +48,8 @@ def require_representable(
     if not moments.cells.any():
         raise ValueError("x has no observed cell, so there is nothing to fit")
     spread = np.where(moments.varies | ~np.isfinite(moments.variance), moments.variance**0.5, 0)
-    is_erased = (spread > 0) & (spread < 4 * _spacing(moments.mean, dtype)) & (given != dtype)
-    widest = spread if noise == "diagonal" else np.where(spread < spread.max(), 0, spread)
-    _refuse(
-        names, "x", dtype, moments.mean, spread, is_erased, _is_extreme(moments.mean, widest, dtype)
-    )
+    unit = spread if noise == "diagonal" else np.where(spread < spread.max(), 0, spread)
+    _require_held("x", names, dtype, moments.mean, unit, spread * (given != dtype) / 3)
 
 
 def narrowed(model: Model) -> Model:
@@ -60,49 +57,28 @@ def narrowed(model: Model) -> Model:
     dtype = jax.dtypes.canonicalize_dtype(model.w.dtype)
     if dtype == model.w.dtype:
         return model
-    mean, scale = model.mu.mean, np.broadcast_to(model.prior.scale, model.mu.mean.shape)
-    noise = np.broadcast_to(model.tau.mean**-0.5, mean.shape)
+    mean, scale, noise = np.broadcast_arrays(model.mu.mean, model.prior.scale, model.tau.mean**-0.5)
     varies = np.hypot(noise, np.linalg.norm(model.w.mean, axis=1)) > 1e-5 * scale
-    spacing = _spacing(mean, dtype)
-    is_erased = varies & (spacing > noise / 2) & (spacing > 16 * _spacing(scale, dtype))
-    _refuse(
-        range(len(mean)),
-        "the model",
-        dtype,
-        mean,
-        noise,
-        is_erased,
-        _is_extreme(mean, scale, dtype),
-    )
+    detail = varies * np.maximum(noise, 16 * np.finfo(dtype).eps * scale)
+    _require_held("the model", range(len(mean)), dtype, mean, scale, detail)
     return cast(model, dtype=dtype)
 
 
-def _spacing(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.abs(x) * np.finfo(dtype).eps * 0.75
-
-
-def _is_extreme(mean: np.ndarray, spread: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    lowest, highest = _SPREADS[dtype.name]
-    is_usual = (spread == 0) | ((lowest <= spread) & (spread <= highest))
-    return ~is_usual | (np.abs(mean) > np.finfo(dtype).max)
-
-
-def _refuse(
-    names: Sequence[Any],
-    owner: str,
-    dtype: np.dtype,
-    mean: Any,
-    spread: Any,
-    is_erased: Any,
-    is_extreme: Any,
+def _require_held(
+    owner: str, names: Sequence[Any], dtype: Any, mean: Any, unit: Any, detail: Any
 ) -> None:
-    for j in np.flatnonzero(is_erased | is_extreme):
-        problem = f"which {dtype} would erase"
-        problem = f"too far from 1 for {dtype} to hold its variances" if is_extreme[j] else problem
+    """`detail` is the least difference that matters in a column. Zeros are not checked."""
+    (lowest, highest), limits = _SPREADS[dtype.name], np.finfo(dtype)
+    is_usual = ((unit == 0) | ((lowest <= unit) & (unit <= highest))) & (abs(mean) < limits.max)
+    is_erased = (detail > 0) & (detail < limits.eps * abs(mean))
+    for j in np.flatnonzero(is_erased | ~is_usual).tolist():
+        if is_usual[j]:
+            problem = f"lies near {mean[j]:.3g}, where {dtype} would erase its variation"
+        else:
+            problem = f"varies by {unit[j]:.3g} about {mean[j]:.3g}, too far from 1 for {dtype}"
         raise ValueError(
-            f"column {names[j]!r} of {owner} lies near {mean[j]:.3g} and varies by {spread[j]:.3g}, "
-            f"{problem}. Centre and rescale the data first, enable float64 in JAX, or use the "
-            "estimators in gaussjax.sklearn."
+            f"column {names[j]!r} of {owner} {problem}. Centre and rescale the data first, enable "
+            "float64 in JAX, or use the estimators in gaussjax.sklearn."
         )
 
 

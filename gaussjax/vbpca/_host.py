@@ -34,7 +34,9 @@ def on_host(function: Callable[..., T]) -> Callable[..., T]:
         leaves, structure = jax.tree.flatten(arguments)
         if all(type(leaf) is np.ndarray for leaf in leaves) or not is_traced(leaves):
             with np.errstate(all="ignore"):
-                return function(np, *structure.unflatten(map(_fetched, leaves)), **options)
+                return function(
+                    np, *jax.tree.unflatten(structure, map(_fetched, leaves)), **options
+                )
         return compiled(*arguments, **options)
 
     return run
@@ -46,14 +48,16 @@ def compiled_unless_hosted(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> T:
-        return (function if is_hosted(*arguments) else compiled)(*arguments, **options)
+        if is_hosted(*arguments):
+            return function(*to_host(arguments), **options)
+        return compiled(*arguments, **options)
 
     return run
 
 
 def is_hosted(rows: Any, *others: Any) -> bool:
     """Whether this is a plain call, on rows that lie whole in the host's memory."""
-    arrays = [x for x in jax.tree.leaves(rows) if isinstance(x, Array)]
+    arrays: list[Any] = [x for x in jax.tree.leaves(rows) if isinstance(x, Array)]
     return is_plain_call((rows, others)) and all(
         [device.platform for device in x.sharding.device_set] == ["cpu"] for x in arrays
     )

@@ -31,14 +31,14 @@ def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solutio
     (table, prior, _, converged), (d_table, d_prior, _, _) = primals, tangents
     model, bound = as_function_of(*primals)
     is_live, no_probes = relevance(model) > 1, model.w.mean[:, :0]
-    point, unravel = ravel_pytree(model._replace(prior=None))
+    point, unravel = ravel_pytree(model._replace(prior=Prior()))
     unit = lax.stop_gradient(ravel_pytree(_units(model, is_live))[0])
     per_unit = jnp.where(unit > 0, 1 / unit, 0)
 
     def swept(point: Array, table: InPlace, prior: Prior) -> tuple[Array, Array]:
         at = unravel(point)._replace(prior=prior)
         bound, better = bound_and_next(at, statistics(table, at, no_probes), is_live)
-        return per_unit * ravel_pytree(better._replace(prior=None))[0], bound
+        return per_unit * ravel_pytree(better._replace(prior=Prior()))[0], bound
 
     _, (push, d_bound) = jax.jvp(
         lambda *data: swept(point, *data), (table, prior), (d_table, d_prior)

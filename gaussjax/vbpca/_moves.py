@@ -70,5 +70,3 @@ def _with_loadings(xp: Any, model: Model, which: Array, loadings: Array) -> Mode
     rate = xp.where(which, model.alpha.concentration / alpha, model.alpha.rate)
     w = gj.Gaussian._of(xp.where(which, loadings, w.mean), cov)
     return model._replace(w=w, alpha=gj.Gamma._of(model.alpha.concentration, rate))
-
-

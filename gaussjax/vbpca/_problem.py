@@ -33,7 +33,7 @@ class Options(NamedTuple):
         if start is not None:
             require_model("start", start)
             found = (*start.w.mean.shape, start.noise)
-            if found[::2] != (n_features, self.noise) or not n_components <= found[1] <= asked:
+            if found[::2] != (n_features, self.noise) or not n_components <= start.w.dim <= asked:
                 wanted = n_features, asked, self.noise
                 raise ValueError(
                     f"start has (features, components, noise) {found}, expected {wanted}"
@@ -72,7 +72,7 @@ def from_array(
     if is_plain_call(moments):
         _review(to_host(moments), names, options.noise, dtype, dtype)
     prior = completed_prior(options.prior, moments, noise=options.noise, dtype=dtype)
-    length = chunk_length(n, d, options.n_components, rows.observed is None)
+    length = chunk_length((n, d), options.n_components, rows.observed is None)
     data = InPlace(rows, prior.center, prior.scale, length)
     fixed = data, prior, moments, options.start
     table, fixed_prior, moments, start = fixed if is_plain_call(fixed) else lax.stop_gradient(fixed)
@@ -89,7 +89,7 @@ def from_host(
     moments, summary, d = survey.moments, survey.summary, len(names)
     _review(moments, names, options.noise, survey.precision, survey.given)
     prior = completed_prior(options.prior, moments, noise=options.noise, dtype=survey.precision)
-    length = chunk_length(survey.n_rows, d, options.n_components, summary is not None)
+    length = chunk_length((survey.n_rows, d), options.n_components, summary is not None)
     if summary is None:
         table = Blocks.of(read, prior, length, is_complete=False)
     else:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._host import on_host
 from gaussjax.vbpca._statistics import Statistics
 from gaussjax.vbpca.model import Model
@@ -25,10 +26,10 @@ class Residual(NamedTuple):
     counts: Array  # (d,) its cells
 
 
-def first_probes(n_features: int, n_components: int, dtype: Any) -> np.ndarray:
+def first_probes(model: Model) -> ArrayLike:
     """They are fixed, so that a fit is repeatable."""
-    shape = n_features, min(max(n_components, _FEWEST_PROBES), n_features)
-    return np.linalg.qr(np.random.default_rng(0).standard_normal(shape))[0].astype(dtype)
+    shape = model.mu.dim, min(max(model.w.dim, _FEWEST_PROBES), model.mu.dim)
+    return np.linalg.qr(np.random.default_rng(0).standard_normal(shape))[0].astype(model.w.dtype)
 
 
 @on_host

@@ -46,8 +46,9 @@ class Table(Protocol):
         """Concatenate `function(rows, *arguments)`, whose leaves have an entry for each row."""
 
 
-def chunk_length(n_rows: int, n_features: int, n_components: int, is_complete: bool) -> int:
-    """On a CPU it does not depend on `n_rows`, so that one compilation serves every table."""
+def chunk_length(shape: tuple[int, ...], n_components: int, is_complete: bool) -> int:
+    """On a CPU it does not count the rows, so that one compilation serves every table."""
+    n_rows, n_features = shape
     row_size = max(n_features, n_components ** (1 if is_complete else 2))
     length = min(max(_CPU_ENTRIES // row_size, _SHORTEST_CHUNK), _LONGEST_PADDED)
     if jax.default_backend() == "cpu":

@@ -1,12 +1,13 @@
 """The search over components: a fit ends when neither adding one nor dropping one helps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
+from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._climb import PATIENCE, Attempt, Record, Report, climbed
-from gaussjax.vbpca._host import on_host, select, switch, while_loop
+from gaussjax.vbpca._host import select, switch, while_loop
 from gaussjax.vbpca._moves import grown, is_retired, retired
 from gaussjax.vbpca._residual import Residual, first_probes
 from gaussjax.vbpca._rows import Table
@@ -24,7 +25,8 @@ _VIABLE, _BEYOND_DOUBT = 2.5, 100
 
 
 def _onward(record: Record, tolerance: Array) -> Attempt:
-    return Attempt(record.best.next, tolerance, record.gain > tolerance)
+    was_loose = record.best.next.noise == "diagonal"  # and so may have stalled short of its optimum
+    return Attempt(record.best.next, tolerance, (record.gain > tolerance) | was_loose)
 
 
 def _add_all(record: Record, tolerance: Array) -> Attempt:
@@ -69,28 +71,30 @@ _MOVES = _EARLY + _LATE
 
 class Search(NamedTuple):
     record: Record
-    move: Array  # the next to try
+    move: ArrayLike  # the next to try
 
     @property
     def converged(self) -> Array:
         return (self.move == len(_MOVES)) & self.record.may_go_on
 
 
-def searched(table: Table, start: Model, max_iter: int, tol: Array, report: Report) -> Search:
+def searched(table: Table, start: Model, max_iter: int, tol: ArrayLike, report: Report) -> Search:
     """Try each early move, and then each late one, going back to the first after any that helps."""
-    fine = tol * start.counts.sum()
-    coarse = select(tol < _COARSE, _COARSE * start.counts.sum(), fine)
-
+    cells = start.counts.sum()
     # Under a noise per feature, a column with unusually large loadings may settle for calling
     # them noise. Early on they may therefore be as large as the column's whole deviation.
-    loose = float(start.noise == "diagonal")
+    early = (
+        np.int32(0),
+        select(tol < _COARSE, _COARSE, tol) * cells,
+        float(start.noise == "diagonal"),
+    )
+    late = np.int32(len(_EARLY)), tol * cells, 0.0
 
     def advance(search: Search) -> Search:
         before, move = search
-        first, tolerance, slack = select(move < len(_EARLY), (0, coarse, loose), (len(_EARLY), fine, 0.0))
+        first, tolerance, slack = select(move < len(_EARLY), early, late)
         after = climbed(table, before, switch(move, _MOVES, before, tolerance), slack, report)
-        has_helped = _has_helped(before, after, tolerance)
-        return Search(after, select(has_helped, 0 * move + first, move + 1))
+        return Search(after, select(_has_helped(before, after, tolerance), first, move + 1))
 
     search = Search(_unmeasured(start, max_iter), np.int32(0))
     return while_loop(lambda s: (s.move < len(_MOVES)) & s.record.may_go_on, advance, search)
@@ -105,9 +109,8 @@ def _has_helped(before: Record, after: Record, tolerance: Array) -> Array:
 
 
 def _unmeasured(start: Model, max_iter: int) -> Record:
-    (d, q), dtype = start.w.mean.shape, start.w.dtype
-    probes, lowest = first_probes(d, q, dtype), dtype.type(-np.inf)
-    best = Sweep(
-        start, lowest, Residual(probes, probes, np.ones((d, 1), dtype), start.counts), start
+    probes, lowest = first_probes(start), start.w.dtype.type(-np.inf)
+    residual = Residual(probes, probes, np.ones_like(probes[:, :1]), start.counts)
+    return Record(
+        Sweep(start, lowest, residual, start), -lowest, np.int32(-1), np.full(max_iter, lowest)
     )
-    return Record(best, -lowest, np.int32(-1), np.full(max_iter, lowest))

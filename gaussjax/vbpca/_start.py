@@ -15,7 +15,7 @@ from gaussjax.vbpca._units import Moments, cast, standardised
 from gaussjax.vbpca.model import Model, Prior
 
 _POWER_ITERATIONS = 3
-_GAP = 3
+_GAP = 3  # a ratio of eigenvalues that the noise from filling holes does not reach
 
 
 def first_model(table: Table, prior: Prior, moments: Moments, n_components: int) -> Model:
@@ -24,13 +24,13 @@ def first_model(table: Table, prior: Prior, moments: Moments, n_components: int)
     The search finds those that the filling hides.
     """
     blank = _blank(prior, moments, n_components=n_components, is_complete=table.is_complete)
-    probes = first_probes(*blank.w.mean.shape, blank.w.dtype)
+    probes = first_probes(blank)
     for _ in range(_POWER_ITERATIONS):
-        residual = scaled(
-            probes, table.total(_sketch, blank.mu.mean, probes), blank.counts, blank.counts
-        )
+        sketch = table.total(_sketch, blank.mu.mean, probes)
+        residual = scaled(probes, sketch, blank.counts, blank.counts)
         probes = next_probes(residual)
-    return _with_principal_components(blank, residual, (moments.variance / prior.scale**2).sum().astype(blank.w.dtype))
+    variance = (moments.variance / prior.scale**2).sum().astype(blank.w.dtype)
+    return _with_principal_components(blank, residual, variance)
 
 
 @on_host
@@ -76,18 +76,16 @@ def _sketch(rows: Rows, mean: Array, probes: Array) -> Array:
 @on_host
 def _with_principal_components(xp: Any, blank: Model, residual: Residual, variance: Array) -> Model:
     (directions, sizes), counts = spectrum(residual), blank.counts
+    place, d = xp.arange(len(sizes), dtype=sizes.dtype), (counts > 0).sum(dtype=sizes.dtype)
     # With d or n − 1 components nothing would be left over, and the noise would take ages to find.
-    most = xp.clip(
-        xp.minimum((counts > 0).sum(dtype=counts.dtype) - 1, counts.max() - 2), 1, blank.w.dim
-    )
-    is_real = xp.arange(len(sizes), dtype=counts.dtype) < most
+    is_real = place < xp.clip(xp.minimum(d - 1, counts.max() - 2), 1, blank.w.dim)
     is_real &= sizes > 64 * xp.finfo(sizes.dtype).eps * sizes[0]
     # The noise under which even the weakest component just stands out from chance. More would kill
     # true components, and with much less the spare ones take hundreds of sweeps to die.
     weakest = xp.where(is_real[0], xp.min(sizes, where=is_real, initial=xp.inf), 1)
     noise = weakest / by_chance(xp, counts)
     # Past a gap, a flat rest is noise, or holds what only the search can tell from noise.
-    rest = (variance - xp.cumsum(sizes) + sizes) / (len(counts) - xp.arange(len(sizes), dtype=sizes.dtype))
+    rest = (variance - xp.cumsum(sizes) + sizes) / xp.maximum(d - place, 1)
     is_flat = sizes < _GAP * by_chance(xp, counts) * rest
     is_gap = (xp.roll(sizes, 1) > _GAP * sizes) & is_flat
     is_real &= xp.cumsum(is_gap) == 0

@@ -99,5 +99,3 @@ def squared_error(stats: Statistics, model: Model, measured_at: Model | None = N
         misfit += jnp.sum(moved_w * along_w, axis=1) + moved_mu * (sums.n * moved_mu - 2 * stats.e)
     per_cell = mu.variance + (_ROUNDING_ERRORS * jnp.finfo(w.dtype).eps) ** 2
     return jnp.maximum(misfit, 0) + jnp.sum(w.cov * sums.gram, axis=(1, 2)) + sums.n * per_cell
-
-

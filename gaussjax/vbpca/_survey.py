@@ -18,7 +18,7 @@ _ENTRIES_IN_CACHE, _ENTRIES_SUMMARISED = 2**15, 2**18
 
 
 class Survey:
-    """`precision` is the float type in which rows are centred; by default that which JAX gives them.
+    """`precision` is the float type in which rows are centred, by default JAX's for them.
 
     Attributes:
         moments: In float64, of the values as given.

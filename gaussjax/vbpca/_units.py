@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from gaussjax._arguments import ArrayLike
 from gaussjax.forms import DiagonalGaussian, Gaussian
 from gaussjax.gamma import Gamma
 from gaussjax.vbpca._host import on_host
@@ -19,9 +20,9 @@ _BROAD = Gamma._of(1e-3, 1e-14)
 class Moments(NamedTuple):
     """Of each column's observed cells; zeros for an empty column."""
 
-    cells: Array
-    mean: Array
-    variance: Array
+    cells: ArrayLike
+    mean: ArrayLike
+    variance: ArrayLike
 
     def merged(self, other: "Moments") -> "Moments":
         cells, gap = self.cells + other.cells, other.mean - self.mean

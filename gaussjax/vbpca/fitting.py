@@ -135,7 +135,9 @@ def _solved_in_place(problem: Problem, max_iter: int, tol: Array) -> Fit:
     return _outcome(search.record, solution, prior, search.converged)
 
 
-def _outcome(record: Record, solution: tuple[Model, Array], prior: Prior, converged: Array) -> Fit:
+def _outcome(
+    record: Record, solution: tuple[Model, Array], prior: Prior, converged: ArrayLike
+) -> Fit:
     model, bound = solution
     offset = change_of_units(model.counts, prior)
     trace = filled_from(record.trace, record.n_iter - 1, bound)  # which alone carries derivatives

@@ -126,7 +126,7 @@ def _drawn_parameters(key: Array, model: Model) -> tuple[Model, Array]:
 
 
 def _drawn_cells(rows: Rows, model: Model, limits: Array | None, key: Array) -> Array:
-    """Matheron's rule: simulate the rows, then correct them by how far off their observed cells are."""
+    """Matheron's rule: simulate rows, then correct them by how far off the observed cells are."""
     w, (d, q) = model.w.mean, model.w.mean.shape
     draws = jax.vmap(
         lambda seed: jax.random.normal(jax.random.fold_in(key, seed), (q + d,), w.dtype)

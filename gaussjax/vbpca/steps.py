@@ -67,7 +67,7 @@ _updated = jax.jit(updated)
 
 def _for_a_pass(rows: Rows, model: Model) -> tuple[Table, Model, Array]:
     standard = standardised(model)
-    return table_for(model, rows), standard, first_probes(*model.w.mean.shape, standard.w.dtype)
+    return table_for(model, rows), standard, first_probes(standard)
 
 
 def elbo(

@@ -75,9 +75,8 @@ def _model_in(archive: zipfile.ZipFile, file_size: int) -> Model:
         file_size, _MOST_INFLATED_BYTES
     ):
         raise ValueError(f"its arrays claim more than the {file_size} bytes that it has")
-    shapes = _named_leaves(
-        _shapes(*(_header(archive, n)[0] for n in ("w.mean", "w.cov", "tau.rate")))
-    )
+    layout = _layout(*(_header(archive, name)[0] for name in ("w.mean", "w.cov", "tau.rate")))
+    shapes = _named_leaves(layout)
     expected = [f"{name}.npy" for name in ("format", "version", *shapes)]
     if sorted(archive.namelist()) != sorted(expected):
         raise ValueError(f"it lacks or adds {sorted(set(archive.namelist()) ^ set(expected))[:5]}")
@@ -88,7 +87,7 @@ def _model_in(archive: zipfile.ZipFile, file_size: int) -> Model:
     dtype = np.result_type(*(dtype for _, dtype in headers.values())).newbyteorder("=")
     arrays = {name: _array(archive, name).astype(dtype, copy=False) for name in shapes}
     _require_sound(arrays)
-    model = jax.tree.structure(_shapes((1, 1), (1,), ())).unflatten(arrays.values())
+    model = jax.tree.unflatten(jax.tree.structure(layout), arrays.values())
     return jax.device_put(model) if jax.dtypes.canonicalize_dtype(dtype) == dtype else model
 
 
@@ -109,8 +108,8 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         return npy.read_array(member, allow_pickle=False)
 
 
-def _shapes(w_mean: Shape, w_cov: Shape, tau: Shape) -> Model:
-    """Those of the model that these three suggest."""
+def _layout(w_mean: Shape, w_cov: Shape, tau: Shape) -> Model:
+    """A model of shapes alone, as these three suggest."""
     if len(w_mean) != 2 or 0 in w_mean:
         raise ValueError(f"w.mean has shape {w_mean}")
     d, q = w_mean

@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from gaussjax import vbpca
 from gaussjax.sklearn import VBPCA, ComponentLimitWarning, VBPCAImputer
+from gaussjax.vbpca._blocks import Blocks
 from tests.vbpca.tables import line, low_rank, mask, rmse
 
 X = low_rank(60, 4, 1)
@@ -23,7 +24,7 @@ HOLES = np.where(OBSERVED, X, np.nan)
 
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [VBPCA(), VBPCAImputer()], ids=repr)
+@pytest.mark.parametrize("estimator", [VBPCA(), VBPCAImputer(total_samples=1000)], ids=repr)
 def test_scikit_learns_own_checks(estimator):
     results = check_estimator(estimator)
     assert sum(result["status"] == "passed" for result in results) > 40
@@ -87,6 +88,59 @@ def test_float64_loses_nothing_while_jax_is_in_float32(factor, offset):
     assert_allclose(VBPCA().fit_transform(x), VBPCA().fit_transform(HOLES), atol=1e-3)
 
 
+def test_the_model_is_in_the_datas_units_wherever_jax_can_hold_it(tmp_path):
+    x = HOLES * [1, 800, 1, 0.1] + [0, 4200, 50, 0]
+    imputer = VBPCAImputer().fit(x)
+    vbpca.save(tmp_path / "model", imputer.model_)
+    for model in imputer.model_, vbpca.load(tmp_path / "model"):
+        assert_allclose(vbpca.impute(model, x, OBSERVED).mean, imputer.transform(x), rtol=1e-4)
+    x = HOLES + np.array([0, 1.7e9, 0, 0])
+    imputer = VBPCAImputer().fit(x)
+    filled = vbpca.impute(imputer.model_, (x - imputer.center_) / imputer.scale_, OBSERVED).mean
+    assert_allclose(
+        np.array(filled) * imputer.scale_, imputer.transform(x) - imputer.center_, atol=1e-4
+    )
+
+
+def test_a_columns_unit_changes_no_order_sign_or_share():
+    for seed, column in (0, 0), (1, 5), (2, 11):
+        x, units = low_rank(300, 12, 3, seed=seed), np.where(np.arange(12) == column, 100, 1)
+        plain, scaled = (VBPCA(6, noise="diagonal").fit(table) for table in (x, x * units))
+        assert_allclose(scaled.components_ / units, plain.components_, atol=1e-3)
+        assert_allclose(
+            scaled.explained_variance_ratio_, plain.explained_variance_ratio_, rtol=1e-3
+        )
+        assert_allclose(scaled.transform(x * units), plain.transform(x), atol=1e-3)
+
+
+def test_float32_stays_float32():
+    pca = VBPCA().fit(x := HOLES.astype("float32"))
+    assert pca.components_.dtype == pca.inverse_transform(pca.transform(x)).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        ["a", "b"] * 30,
+        pd.Categorical(["a", "b"] * 30),
+        pd.to_datetime(["2020-01-01", None] * 30),
+        pd.to_datetime(["2020-01-01", None] * 30, utc=True),
+        pd.to_timedelta([1, None] * 30),
+        np.array([1.0, pd.NaT] * 30, object),
+    ],
+    ids=["text", "categories", "dates", "zoned", "durations", "NaT"],
+)
+def test_a_column_that_is_no_number_is_named(column):
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(odd=column)
+    for table in frame, frame[["odd"]]:
+        with pytest.raises(ValueError, match="column 'odd'"):
+            VBPCAImputer().fit(table)
+        with pytest.raises(TypeError, match="column 'odd'"):
+            vbpca.fit(table, 2)
+    with pytest.raises(ValueError, match=r"column 0 .* dates"):
+        VBPCA().fit(np.full((5, 2), "NaT", "datetime64[ns]"))
+
+
 def test_posterior_draws_are_seeded_and_spread_as_the_error_bars_say():
     imputer = VBPCAImputer(sample_posterior=True, random_state=0).fit(HOLES)
     draws = np.array([imputer.transform(HOLES) for _ in range(300)])
@@ -123,7 +177,7 @@ def test_warnings_errors_and_progress(capsys):
 def test_a_mapped_file_is_streamed(tmp_path, monkeypatch):
     expected = VBPCAImputer().fit_transform(HOLES)
     np.save(tmp_path / "table.npy", HOLES)
-    monkeypatch.delattr(vbpca, "fit")
+    monkeypatch.delattr(Blocks, "held")
     found = VBPCAImputer().fit_transform(np.load(tmp_path / "table.npy", mmap_mode="r"))
     assert_allclose(found, expected, atol=5e-3)
 

@@ -152,6 +152,8 @@ def test_what_float32_cannot_carry_is_refused(x, message):
         ({"observed": HOLES.T}, ValueError, "observed has shape"),
         ({"observed": HOLES.astype(int)}, TypeError, "boolean"),
         ({"observed": HOLES & False}, ValueError, "no observed cell"),
+        ({"weights": np.ones(3)}, ValueError, "weights has shape"),
+        ({"weights": -np.ones(20)}, ValueError, "weights must be"),
         ({"noise": "full"}, ValueError, "noise"),
         ({"tol": -1}, ValueError, "tol"),
         ({"max_iter": 0}, ValueError, "max_iter"),

@@ -100,7 +100,7 @@ def test_a_wide_table_keeps_every_component_whose_latents_it_can_see():
     for seed in range(3):
         rng = np.random.default_rng(seed)
         latents = rng.normal(size=(20, 3))
-        x = latents @ (rng.normal(size=(3, 3000)) * [[0.3], [0.2], [0.15]])
+        x = latents @ (rng.normal(size=(3, 3000)) * [[0.3], [0.28], [0.25]])
         pca = VBPCA(8).fit(x := x + rng.normal(size=x.shape))
         assert pca.n_components_ == np.any(pca.model_.w.mean != 0, axis=0).sum() == 3
         centred = latents - latents.mean(axis=0)

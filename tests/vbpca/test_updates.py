@@ -63,14 +63,32 @@ def test_a_fit_is_a_fixed_point_of_the_papers_sweep():
 
 
 def test_chunks_add_up_to_the_whole(monkeypatch):
-    monkeypatch.setitem(_rows._CHUNK_ENTRIES, jax.default_backend(), 1)
+    monkeypatch.setattr(_rows, "_CPU_ENTRIES", 1)
     x = low_rank(601, 6, 2)
     observed, model = mask(x), start(mask(X), "diagonal")
     before = oracle.parameters(model)
-    after = vbpca.step(model, x, observed, rotate=False)
-    assert_same_parameters(after, oracle.sweep(before, x, observed))
-    found = vbpca.transform(model, x, observed)
-    assert_allclose(found.mean, oracle.latents(before, x, observed)[0], atol=1e-10)
+
+    def work(x):
+        return vbpca.step(model, x, observed, rotate=False), vbpca.transform(model, x, observed)
+
+    for after, found in work(x), jax.jit(work)(x):
+        assert_same_parameters(after, oracle.sweep(before, x, observed))
+        assert_allclose(found.mean, oracle.latents(before, x, observed)[0], atol=1e-10)
+
+
+@every_kind
+def test_a_rows_bound_is_what_it_adds_to_the_whole(observed, noise):
+    model, seen = vbpca.step(start(observed, noise), X, observed), as_mask(observed)
+    p = oracle.parameters(model)
+    without = [oracle.elbo(p, np.delete(X, n, 0), np.delete(seen, n, 0)) for n in range(4)]
+    assert_allclose(
+        vbpca.row_bounds(model, X, observed)[:4], oracle.elbo(p, X, seen) - np.array(without)
+    )
+    rescaled = vbpca.fit(10 * X, 4, observed=observed, noise=noise).model
+    whole, rest = (
+        vbpca.elbo(rescaled, 10 * X, observed, weights=np.arange(30) >= n) for n in (0, 1)
+    )
+    assert_allclose(vbpca.row_bounds(rescaled, 10 * X, observed)[0], whole - rest)
 
 
 def test_a_partial_step_blends_natural_parameters():
