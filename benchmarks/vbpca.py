@@ -22,8 +22,6 @@ import jax
 import numpy as np
 import optax
 from sklearn import datasets
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer
 from sklearn.model_selection import cross_val_score
 
 from benchmarks import real_tables
@@ -180,6 +178,9 @@ def quality() -> Iterator[Record]:
 
 
 def _imputed(x: np.ndarray, seed: int) -> list[float]:
+    from sklearn.experimental import enable_iterative_imputer  # noqa: F401, PLC0415
+    from sklearn.impute import IterativeImputer  # noqa: PLC0415
+
     observed = np.random.default_rng(seed).random(x.shape) >= 0.2
     holes = np.where(observed, x, np.nan)
     filled, deviation = VBPCAImputer().fit(holes).impute(holes)

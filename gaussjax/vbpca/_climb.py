@@ -49,12 +49,14 @@ class _State(NamedTuple):
     is_rising: Array
 
 
-def climbed(table: Table, record: Record, attempt: Attempt, slack: float, report: Report) -> Record:
+def climbed(
+    table: Table, record: Record, attempt: Attempt, is_bold: bool, report: Report
+) -> Record:
     """Components that stop being live are retired on the way."""
     target = record.best.bound
 
     def advance(state: _State) -> _State:
-        found = sweep(table, state.model, state.probes, slack)
+        found = sweep(table, state.model, state.probes, is_bold)
         gain, gap = found.bound - state.bound, target - found.bound
         is_best = (found.bound >= state.record.best.bound) | (state.record.n_iter < 0)
         record = _recorded(state.record, found, is_best)

@@ -23,6 +23,7 @@ class Latents(NamedTuple):
     entropy: Array
     trust: Array  # the share of ⟨τ⟩ that each cell was given: 0 if unobserved, else nearly always 1
     centred: Array  # t − ⟨μ⟩, and zero where unobserved
+    forgone: Array | float = 0.0  # what lessened trust takes from the likelihood's normaliser
 
 
 def latents(rows: Rows, model: Model, limits: Array | None) -> Latents:
@@ -43,7 +44,8 @@ def latents(rows: Rows, model: Model, limits: Array | None) -> Latents:
         return given(trust)[0]  # in the second case, orthogonal columns of W cancel nothing
     is_sound = lax.stop_gradient(given(trust)[1]) * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
     found = given(jnp.where(is_sound, trust, trust * limits[None]))[0]
-    return found._replace(x=_refined(found.x, w, found.trust * tau, centred))
+    forgone = -jnp.log(jnp.where(observed, found.trust, 1)).sum(axis=1) / 2
+    return found._replace(x=_refined(found.x, w, found.trust * tau, centred), forgone=forgone)
 
 
 def _refined(x: gj.Gaussian, w: gj.Gaussian, weights: Array, centred: Array) -> gj.Gaussian:

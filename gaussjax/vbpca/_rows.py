@@ -12,8 +12,9 @@ from jax import Array, P, lax
 from gaussjax._arguments import ArrayLike
 
 # Entries in a chunk's largest array: a CPU wants them in its cache, an accelerator wants work.
-_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**19, 2**25
-_SHORTEST_CHUNK, _LONGEST_PADDED = 256, 4096
+_CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**20, 2**25
+# Lengths are few because each is compiled, and limited because the last block is padded.
+_SHORTEST_CHUNK, _LONGEST_ON_A_CPU, _MOST_IN_SHORT_CHUNKS = 256, 4096, 1400
 
 
 class Rows(NamedTuple):
@@ -47,13 +48,16 @@ class Table(Protocol):
 
 
 def chunk_length(shape: tuple[int, ...], n_components: int, is_complete: bool) -> int:
-    """On a CPU it does not count the rows, so that one compilation serves every table."""
+    """On a CPU there is one for short tables and one for all others."""
     n_rows, n_features = shape
+    if n_rows <= _MOST_IN_SHORT_CHUNKS:
+        return _SHORTEST_CHUNK
     row_size = max(n_features, n_components ** (1 if is_complete else 2))
-    length = min(max(_CPU_ENTRIES // row_size, _SHORTEST_CHUNK), _LONGEST_PADDED)
     if jax.default_backend() == "cpu":
-        return length
-    return max(min(1 << (n_rows - 1).bit_length(), _ACCELERATOR_ENTRIES // row_size), length)
+        return max(min(_LONGEST_ON_A_CPU, _CPU_ENTRIES // row_size), _SHORTEST_CHUNK)
+    return max(
+        min(1 << (n_rows - 1).bit_length(), _ACCELERATOR_ENTRIES // row_size), _SHORTEST_CHUNK
+    )
 
 
 @functools.partial(

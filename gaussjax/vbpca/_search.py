@@ -79,21 +79,19 @@ class Search(NamedTuple):
 
 
 def searched(table: Table, start: Model, max_iter: int, tol: ArrayLike, report: Report) -> Search:
-    """Try each early move, and then each late one, going back to the first after any that helps."""
+    """Try each early move, and then each late one, going back to the first after any that helps.
+
+    Early sweeps are bold.
+    """
     cells = start.counts.sum()
-    # Under a noise per feature, a column with unusually large loadings may settle for calling
-    # them noise. Early on they may therefore be as large as the column's whole deviation.
-    early = (
-        np.int32(0),
-        select(tol < _COARSE, _COARSE, tol) * cells,
-        float(start.noise == "diagonal"),
-    )
-    late = np.int32(len(_EARLY)), tol * cells, 0.0
+    early = np.int32(0), select(tol < _COARSE, _COARSE, tol) * cells
+    late = np.int32(len(_EARLY)), tol * cells
 
     def advance(search: Search) -> Search:
         before, move = search
-        first, tolerance, slack = select(move < len(_EARLY), early, late)
-        after = climbed(table, before, switch(move, _MOVES, before, tolerance), slack, report)
+        is_early = move < len(_EARLY)
+        first, tolerance = select(is_early, early, late)
+        after = climbed(table, before, switch(move, _MOVES, before, tolerance), is_early, report)
         return Search(after, select(_has_helped(before, after, tolerance), first, move + 1))
 
     search = Search(_unmeasured(start, max_iter), np.int32(0))

@@ -48,7 +48,7 @@ def _statistics(rows: Rows, model: Model, limits: Array | None, probes: Array) -
 
 
 def sums_over(found: Latents, weights: Array, model: Model, probes: Array) -> Statistics:
-    (x, _, trust, centred), w = found, model.w.mean
+    (x, _, trust, centred, _), w = found, model.w.mean
     weights = jnp.where(jnp.any(trust > 0, axis=1), weights, 0)
     cells = weights[:, None] * trust
     if len(trust) == 1:  # all features meet the same rows
@@ -84,10 +84,9 @@ def _latent_sums(x: gj.Gaussian, sets: Array) -> LatentSums:
 
 def latent_costs(found: Latents) -> Array:
     """KL(q(x) ‖ p(x)) for each row, and what discounts take from its likelihood."""
-    x, entropy, trust, _ = found
+    x, entropy, *_, forgone = found
     squares = jnp.sum(x.mean**2, axis=1) + diagonal(x.cov).sum(axis=1)
-    discount = jnp.log(jnp.where(trust > 0, trust, 1)).sum(axis=1)
-    return (squares + x.dim * math.log(2 * math.pi) - discount) / 2 - entropy
+    return (squares + x.dim * math.log(2 * math.pi)) / 2 - entropy + forgone
 
 
 def squared_error(stats: Statistics, model: Model, measured_at: Model | None = None) -> Array:

@@ -41,16 +41,20 @@ class Moments(NamedTuple):
 def moments_of(xp: Any, rows: Rows) -> Moments:
     """In two passes, the second about the mean from the first."""
     values, observed, weights, _ = rows
-    weights = xp.ones_like(values[:, :1]) if weights is None else weights[:, None]
-    weights = weights if observed is None else weights * observed
-    if rows.observed is not None or rows.weights is not None:
-        values = xp.where(weights != 0, values, 0)
-    cells = weights.sum(axis=0) + xp.zeros(values.shape[1], values.dtype)
-    divisor = cells + (cells == 0)
-    rough = (weights * values).sum(axis=0) / divisor
+    weights = None if weights is None else weights[:, None]
+    if observed is not None:
+        weights = observed.astype(values.dtype) if weights is None else weights * observed
+    values = values if weights is None else xp.where(weights != 0, values, 0)
+    cells = xp.zeros(values.shape[1], values.dtype) + (
+        len(values) if weights is None else weights.sum(axis=0)
+    )
+
+    def average(terms: Array) -> Array:
+        return (terms if weights is None else weights * terms).sum(axis=0) / (cells + (cells == 0))
+
+    rough = average(values)
     centred = values - rough
-    weighted = weights * centred
-    error, square = weighted.sum(axis=0) / divisor, (weighted * centred).sum(axis=0) / divisor
+    error, square = average(centred), average(centred**2)
     return Moments(cells, rough + error, xp.maximum(square - error**2, 0))
 
 

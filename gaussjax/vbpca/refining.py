@@ -49,7 +49,7 @@ def refined(table: Table, model: Model) -> Model:
 
 def _sums_over_pairs(rows: Rows, model: Model, limits: Array | None) -> tuple[Array, ...]:
     """For each pair of features, of 1, the product of their standardised noises, and its square."""
-    x, _, trust, centred = latents(rows, model, limits)
+    x, _, trust, centred, _ = latents(rows, model, limits)
     seen, w = jnp.broadcast_to(trust > 0, centred.shape), model.w.mean
     unit = seen * jnp.sqrt(model.tau.mean.reshape(1, -1))
     error = unit * (centred - dot(x.mean, w.T))

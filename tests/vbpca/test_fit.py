@@ -102,9 +102,9 @@ def test_other_numbers_of_rows_compile_nothing(hidden, caplog):
         model = vbpca.fit(x, 6, observed=observed).model
         return vbpca.transform(model, x, observed), vbpca.impute(model, x, mask(x)), model.rank
 
-    use(263)
+    use(263), use(2000)
     with jax.log_compiles():
-        assert [use(n)[2] for n in (50, 256, 257, 9000)] == [3] * 4
+        assert [use(n)[2] for n in (50, 256, 257, 1100, 2100, 9000)] == [3] * 6
     assert "Compiling" not in caplog.text
 
 

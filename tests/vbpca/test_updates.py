@@ -4,7 +4,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gaussjax import vbpca
-from gaussjax.vbpca import _rows
 from tests.vbpca import oracle
 from tests.vbpca.tables import low_rank, mask
 
@@ -62,8 +61,7 @@ def test_a_fit_is_a_fixed_point_of_the_papers_sweep():
         assert_allclose(value, getattr(found, name), rtol=1e-5, atol=1e-6, err_msg=name)
 
 
-def test_chunks_add_up_to_the_whole(monkeypatch):
-    monkeypatch.setattr(_rows, "_CPU_ENTRIES", 1)
+def test_chunks_add_up_to_the_whole():
     x = low_rank(601, 6, 2)
     observed, model = mask(x), start(mask(X), "diagonal")
     before = oracle.parameters(model)
