@@ -1,10 +1,12 @@
 """Dimension reduction."""
 
+from typing import Any
+
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from gaussjax import vbpca
+from gaussjax import Gaussian, vbpca
 from gaussjax._arguments import ArrayLike
 from gaussjax.sklearn._base import Estimator, Schedule
 from gaussjax.sklearn._tables import batches, result_dtype
@@ -73,6 +75,15 @@ class VBPCA(ClassNamePrefixFeaturesOutMixin, Estimator):
         if latents.shape[1] != self.n_components_:
             raise ValueError(f"X has {latents.shape[1]} columns, expected {self.n_components_}")
         return latents @ self.components_ + self.mean_
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled the order and signs of `components_` apart from `model_`."""
+        if (live := state.pop("_arrangement", None)) is not None:
+            turn, model = np.eye(len(live)), state["model_"]
+            turn[:, : live.shape[1]] = live
+            w = Gaussian(np.asarray(model.w.mean) @ turn, turn.T @ np.asarray(model.w.cov) @ turn)
+            state["model_"] = model._replace(w=w, alpha=model.alpha[np.abs(turn).argmax(axis=0)])
+        super().__setstate__(state)
 
     @property
     def _n_features_out(self) -> int:

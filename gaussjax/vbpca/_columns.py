@@ -48,6 +48,8 @@ def require_representable(
     if not moments.cells.any():
         raise ValueError("x has no observed cell, so there is nothing to fit")
     spread = np.where(moments.varies | ~np.isfinite(moments.variance), moments.variance**0.5, 0)
+    may_underflow = (spread == 0) & (abs(moments.mean) < _SPREADS[moments.mean.dtype.name][0])
+    spread = np.where(may_underflow, abs(moments.mean), spread)
     unit = spread if noise == "diagonal" else np.where(spread < spread.max(), 0, spread)
     _require_held("x", names, dtype, moments.mean, unit, spread * (given != dtype) / 3)
 
@@ -75,7 +77,7 @@ def _require_held(
         if is_usual[j]:
             problem = f"lies near {mean[j]:.3g}, where {dtype} would erase its variation"
         else:
-            problem = f"varies by {unit[j]:.3g} about {mean[j]:.3g}, too far from 1 for {dtype}"
+            problem = f"is of size {np.fmax(unit[j], abs(mean[j])):.3g}, too far from 1 for {dtype}"
         raise ValueError(
             f"column {names[j]!r} of {owner} {problem}. Centre and rescale the data first, enable "
             "float64 in JAX, or use the estimators in gaussjax.sklearn."

@@ -77,6 +77,11 @@ def to_host(tree: T) -> T:
     return jax.tree.map(_fetched, tree)
 
 
+def constant(tree: T) -> T:
+    """Without derivatives."""
+    return lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def while_loop(is_running: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
     if not is_plain_call(state):
         return lax.while_loop(is_running, advance, state)

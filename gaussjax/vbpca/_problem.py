@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from gaussjax._arguments import ArrayLike, float_dtype, is_plain_call
 from gaussjax.vbpca._blocks import Blocks, Reader, compiled
 from gaussjax.vbpca._columns import column_names, require_representable, warn_of_empty_columns
-from gaussjax.vbpca._host import is_hosted, to_host
+from gaussjax.vbpca._host import constant, is_hosted, to_host
 from gaussjax.vbpca._inputs import as_prior, as_rows, require_a_row, require_count, require_model
 from gaussjax.vbpca._rows import InPlace, Table, chunk_length
 from gaussjax.vbpca._start import first_model, resumed
@@ -74,8 +73,7 @@ def from_array(
     prior = completed_prior(options.prior, moments, noise=options.noise, dtype=dtype)
     length = chunk_length((n, d), options.n_components, rows.observed is None)
     data = InPlace(rows, prior.center, prior.scale, length)
-    fixed = data, prior, moments, options.start
-    table, fixed_prior, moments, start = fixed if is_plain_call(fixed) else lax.stop_gradient(fixed)
+    table, fixed_prior, moments, start = constant((data, prior, moments, options.start))
     table = summarised(table) if table.is_complete else table
     return Problem(
         table, prior, _start(table, fixed_prior, moments, options._replace(start=start)), data

@@ -34,7 +34,7 @@ class Moments(NamedTuple):
     def varies(self) -> Array:
         """By more than the rounding with which a constant may have been made."""
         rounding = max(float(np.finfo(self.mean.dtype).eps) / 16, 1e-14)
-        return self.variance > (rounding * self.mean) ** 2
+        return self.variance**0.5 > rounding * abs(self.mean)
 
 
 @on_host

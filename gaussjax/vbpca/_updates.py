@@ -55,13 +55,19 @@ def _loadings(
     w, tau, alpha = old.w, old.tau.mean.reshape(-1, 1), old.alpha.mean[None]
     shift = tau * (stats.ex - moved_mu[:, None] * stats.by_feature.x) - alpha * w.mean
     precision = diagonal_matrix(alpha) + tau[..., None] * stats.by_feature.gram
-    # A feature seen in a few almost noiseless rows has a matrix that is singular to rounding.
-    # Damping by that rounding keeps it definite and, as we solve for a move, biases no mean.
-    precision += diagonal_matrix((w.dim + 8) * jnp.finfo(w.dtype).eps * diagonal(precision))
     if step_size is not None:
-        precision = _blend(w.precision, precision, step_size)
-    move = gj.Gaussian.from_natural(shift, precision)
+        precision = _blend(gj.linalg.inverse(_damped(w.cov)), precision, step_size)
+    move = gj.Gaussian.from_natural(shift, _damped(precision))
     return gj.Gaussian(w.mean + _blend(0, move.mean, step_size), move.cov)
+
+
+def _damped(matrices: Array) -> Array:
+    """A feature seen in a few almost noiseless rows has a matrix that is singular to rounding.
+
+    Adding that rounding keeps it definite and, as we solve for a move, biases no mean.
+    """
+    rounding = (matrices.shape[-1] + 8) * jnp.finfo(matrices.dtype).eps
+    return matrices + diagonal_matrix(rounding * diagonal(matrices))
 
 
 def _blend(old: Any, new: Any, step_size: Array | None) -> Any:

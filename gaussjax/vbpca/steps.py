@@ -6,7 +6,7 @@ from jax import Array
 from gaussjax._arguments import ArrayLike, is_traced
 from gaussjax.vbpca._blocks import compiled, table_for
 from gaussjax.vbpca._bound import bound, bounds_of_rows
-from gaussjax.vbpca._host import compiled_unless_hosted, select
+from gaussjax.vbpca._host import compiled_unless_hosted, constant, select
 from gaussjax.vbpca._inputs import prepared, require_a_row, require_within
 from gaussjax.vbpca._latents import latents, limits_of_trust
 from gaussjax.vbpca._moves import grown, retired
@@ -147,7 +147,7 @@ def _stochastic_step(
     new = _partly_updated(old, stats, factor, size, relevance(old) > 1 if rotate else None)
     if rotate:
         pruned = retired(new, relevance(new) <= 1)
-        searched = grown(pruned, residual_of(old, stats, probes), new.w.dim, _MARGIN)
+        searched = grown(pruned, constant(residual_of(old, stats, probes)), new.w.dim, _MARGIN)
         new = arranged(select(size < 1, searched, new))
     return in_data_units(new, model.prior)
 

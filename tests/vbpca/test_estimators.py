@@ -113,6 +113,31 @@ def test_a_columns_unit_changes_no_order_sign_or_share():
         assert_allclose(scaled.transform(x * units), plain.transform(x), atol=1e-3)
 
 
+def test_a_pickle_of_the_first_release_keeps_its_order_and_signs():
+    x = low_rank(300, 12, 3)
+    state, found = (pca := VBPCA(6).fit(x)).__getstate__().copy(), VBPCA.__new__(VBPCA)
+    found.__setstate__(state | {"_arrangement": np.eye(6)[:, [1, 2, 0]] * [1, -1, 1]})
+    assert_allclose(found.transform(x), pca.transform(x)[:, [1, 2, 0]] * [1, -1, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("at_first", [np.nan, 0])
+def test_a_column_may_be_empty_or_constant_in_the_first_minibatch(at_first):
+    for seed in range(3):
+        x, imputer = low_rank(300, 12, 3, seed=seed), VBPCAImputer(total_samples=300)
+        holes = np.where(observed := mask(x, seed=seed), x, np.nan)
+        imputer.partial_fit(np.where(np.arange(12) == 3, at_first, holes[:100]))
+        for batch in 20 * np.split(holes, 3):
+            imputer.partial_fit(batch)
+        error = rmse(VBPCAImputer().fit_transform(holes), x, observed)
+        assert rmse(imputer.transform(holes), x, observed) < 1.05 * error
+
+
+@pytest.mark.parametrize("factor", [1e-200, 1e200])
+def test_what_float64_cannot_square_is_refused(factor):
+    with pytest.raises(ValueError, match="too far from 1 for float64"):
+        VBPCA().fit(HOLES * factor)
+
+
 def test_float32_stays_float32():
     pca = VBPCA().fit(x := HOLES.astype("float32"))
     assert pca.components_.dtype == pca.inverse_transform(pca.transform(x)).dtype == np.float32

@@ -77,6 +77,7 @@ def test_a_scan_over_steps_is_differentiable():
     @jax.value_and_grad
     def bound(x):
         model, _ = jax.lax.scan(lambda m, _: (vbpca.step(m, x, OBSERVED), None), start, length=12)
+        model = vbpca.stochastic_step(model, x, OBSERVED, n_total=40, step_size=0.5)
         return vbpca.elbo(model, x, OBSERVED)
 
     gradient, h = bound(np.where(OBSERVED, X, np.nan))[1], 1e-6
