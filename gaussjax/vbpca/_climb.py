@@ -38,6 +38,7 @@ class Attempt(NamedTuple):
     start: Model
     tolerance: Array  # the gain of a sweep at which to stop
     is_worthwhile: Array
+    required_gain: ArrayLike
 
 
 class _State(NamedTuple):
@@ -53,12 +54,13 @@ def climbed(
     table: Table, record: Record, attempt: Attempt, is_bold: bool, report: Report
 ) -> Record:
     """Components that stop being live are retired on the way."""
-    target = record.best.bound
+    target = record.best.bound + attempt.required_gain
 
     def advance(state: _State) -> _State:
         found = sweep(table, state.model, state.probes, is_bold)
         gain, gap = found.bound - state.bound, target - found.bound
-        is_best = (found.bound >= state.record.best.bound) | (state.record.n_iter < 0)
+        is_best = (gap <= 0) & (found.bound >= state.record.best.bound)
+        is_best |= state.record.n_iter < 0
         record = _recorded(state.record, found, is_best)
         record = record._replace(gain=select(gap <= 0, abs(gain), record.gain))
         report(record)

@@ -8,7 +8,7 @@ from jax import Array, lax
 import gaussjax as gj
 from gaussjax._arguments import is_traced
 from gaussjax.linalg._basic import diagonal, dot
-from gaussjax.vbpca._host import on_host
+from gaussjax.vbpca._host import constant, on_host
 from gaussjax.vbpca._rows import Rows
 from gaussjax.vbpca.model import Model
 
@@ -26,8 +26,13 @@ class Latents(NamedTuple):
     forgone: Array | float = 0.0  # what lessened trust takes from the likelihood's normaliser
 
 
-def latents(rows: Rows, model: Model, limits: Array | None) -> Latents:
-    """`limits` are the model's `limits_of_trust`."""
+class Care(NamedTuple):
+    is_needed: Array
+    limits: Array  # on the trust in each feature's cells
+
+
+def latents(rows: Rows, model: Model, care: Care | None) -> Latents:
+    """`care` is `care_for(model)`."""
     w, tau = model.w, (model.tau.mean * (model.counts > 0))[None]
     observed = jnp.ones((1, 1), bool) if rows.observed is None else rows.observed
     centred = jnp.where(observed, rows.values - model.mu.mean[None], 0)
@@ -39,13 +44,18 @@ def latents(rows: Rows, model: Model, limits: Array | None) -> Latents:
         cancellation = jnp.max(diagonal(precision) * diagonal(x.cov), axis=1, keepdims=True)
         return Latents(x, entropy[: len(trust)], trust, centred), cancellation
 
-    trust = observed.astype(w.dtype)
-    if limits is None or (rows.observed is None and model.noise == "isotropic"):
-        return given(trust)[0]  # in the second case, orthogonal columns of W cancel nothing
-    is_sound = lax.stop_gradient(given(trust)[1]) * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
-    found = given(jnp.where(is_sound, trust, trust * limits[None]))[0]
-    forgone = -jnp.log(jnp.where(observed, found.trust, 1)).sum(axis=1) / 2
-    return found._replace(x=_refined(found.x, w, found.trust * tau, centred), forgone=forgone)
+    found, cancellation = given(observed.astype(w.dtype))
+    if care is None or (rows.observed is None and model.noise == "isotropic"):
+        return found  # in the second case, orthogonal columns of W cancel nothing
+    found = found._replace(trust=found.trust * jnp.ones_like(tau), forgone=0 * found.entropy)
+
+    def carefully() -> Latents:
+        is_sound = cancellation * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
+        x, entropy, trust, *_ = given(found.trust * jnp.where(is_sound, 1, care.limits[None]))[0]
+        forgone = -jnp.log(jnp.where(observed, trust, 1)).sum(axis=1) / 2
+        return Latents(_refined(x, w, trust * tau, centred), entropy, trust, centred, forgone)
+
+    return lax.cond(care.is_needed, carefully, lambda: found)
 
 
 def _refined(x: gj.Gaussian, w: gj.Gaussian, weights: Array, centred: Array) -> gj.Gaussian:
@@ -64,21 +74,20 @@ def times(matrices: Array, vectors: Array) -> Array:
 
 
 @on_host
-def limits_of_trust(xp: Any, model: Model) -> Array | None:
+def care_for(xp: Any, model: Model) -> Care | None:
     """Discounts that keep any row's precision within reach of the float type.
 
     An almost noiseless cell pins one mixture of latents. If the row's other cells leave the rest
     loose, elimination cancels by τ times the squares of all the cell's loadings but the largest.
     Such a row is read as if its sharpest cells were a little noisier. The mean cancels sooner,
-    by a factor of the largest loading; if even that is harmless, the result is None.
+    by a factor of the largest loading; if even that is harmless, a plain call gets None.
     """
     squares = model.w.mean**2 * model.tau.mean.reshape(-1, 1)
     lesser = xp.sort(squares, axis=1)[:, :-1].sum(axis=1)
     limits = xp.minimum(_LARGEST_ERROR / (xp.finfo(squares.dtype).eps * lesser), 1)
-    if is_traced(limits):
-        return lax.stop_gradient(limits)
     cancellation = xp.sqrt(lesser) * xp.sqrt(squares.max(axis=1))
-    return limits if cancellation.max() * xp.finfo(squares.dtype).eps > _LARGEST_ERROR else None
+    care = Care(cancellation.max() * xp.finfo(squares.dtype).eps > _LARGEST_ERROR, limits)
+    return constant(care) if is_traced(care) or care.is_needed else None
 
 
 def cell_moments(x: gj.Gaussian, model: Model) -> gj.DiagonalGaussian:

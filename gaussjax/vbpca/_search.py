@@ -1,13 +1,13 @@
 """The search over components: a fit ends when neither adding one nor dropping one helps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from gaussjax._arguments import ArrayLike
 from gaussjax.vbpca._climb import PATIENCE, Attempt, Record, Report, climbed
-from gaussjax.vbpca._host import select, switch, while_loop
+from gaussjax.vbpca._host import on_host, select, switch, while_loop
 from gaussjax.vbpca._moves import grown, is_retired, retired
 from gaussjax.vbpca._residual import Residual, first_probes
 from gaussjax.vbpca._rows import Table
@@ -26,7 +26,9 @@ _VIABLE, _BEYOND_DOUBT = 2.5, 100
 
 def _onward(record: Record, tolerance: Array) -> Attempt:
     was_loose = record.best.next.noise == "diagonal"  # and so may have stalled short of its optimum
-    return Attempt(record.best.next, tolerance, (record.gain > tolerance) | was_loose)
+    return Attempt(
+        record.best.next, tolerance, (record.gain > tolerance) | was_loose, 0 * tolerance
+    )
 
 
 def _add_all(record: Record, tolerance: Array) -> Attempt:
@@ -39,7 +41,7 @@ def _add_one(record: Record, tolerance: Array) -> Attempt:
 
 def _adding(best: Sweep, most: int, tolerance: Array) -> Attempt:
     start = grown(best.next, best.residual, most, 1.0)
-    return Attempt(start, tolerance, _size(start) > _size(best.next))
+    return Attempt(start, tolerance, _size(start) > _size(best.next), 0 * tolerance)
 
 
 def _drop_faint(record: Record, tolerance: Array) -> Attempt:
@@ -57,7 +59,21 @@ def _drop_weakest(record: Record, tolerance: Array) -> Attempt:
 
 def _dropping(best: Sweep, which: Array, tolerance: Array) -> Attempt:
     which &= ~is_retired(best.next)
-    return Attempt(retired(best.next, which), tolerance, which.any())
+    return Attempt(
+        retired(best.next, which), tolerance, which.any(), _worth_in_prediction(best.next, which)
+    )
+
+
+@on_host
+def _worth_in_prediction(xp: Any, model: Model, which: Array) -> Array:
+    """Under a noise per feature, half of what the bound charges for fixing these loadings.
+
+    The highest bound has too few components to impute real tables well. One that explains only
+    chance refunds nearly all its charge.
+    """
+    has_data, w = (model.counts > 0)[:, None], model.w
+    ratio = (has_data * w.mean**2).sum(axis=0) / (has_data * xp.linalg.diagonal(w.cov)).sum(axis=0)
+    return model.tau.rate.ndim * (has_data * which * xp.log(xp.maximum(ratio, 1))).sum() / 4
 
 
 def _size(model: Model) -> Array:

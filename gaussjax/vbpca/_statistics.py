@@ -8,7 +8,7 @@ from jax import Array
 
 import gaussjax as gj
 from gaussjax.linalg._basic import diagonal, dot, einsum
-from gaussjax.vbpca._latents import Latents, latents, limits_of_trust, times
+from gaussjax.vbpca._latents import Care, Latents, care_for, latents, times
 from gaussjax.vbpca._rows import Rows, Table
 from gaussjax.vbpca.model import Model
 
@@ -40,11 +40,11 @@ class Statistics(NamedTuple):
 
 def statistics(table: Table, model: Model, probes: Array) -> Statistics:
     """One pass over the table, with each row's latents at their optimum."""
-    return table.total(_statistics, model, limits_of_trust(model), probes)
+    return table.total(_statistics, model, care_for(model), probes)
 
 
-def _statistics(rows: Rows, model: Model, limits: Array | None, probes: Array) -> Statistics:
-    return sums_over(latents(rows, model, limits), rows.weights, model, probes)
+def _statistics(rows: Rows, model: Model, care: Care | None, probes: Array) -> Statistics:
+    return sums_over(latents(rows, model, care), rows.weights, model, probes)
 
 
 def sums_over(found: Latents, weights: Array, model: Model, probes: Array) -> Statistics:

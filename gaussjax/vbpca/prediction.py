@@ -15,7 +15,7 @@ from gaussjax.vbpca._blocks import compiled, table_for
 from gaussjax.vbpca._columns import column_names, narrowed, warn_of_empty_columns
 from gaussjax.vbpca._host import compiled_unless_hosted, on_host
 from gaussjax.vbpca._inputs import prepared, require_count, require_model
-from gaussjax.vbpca._latents import cell_moments, latents, limits_of_trust
+from gaussjax.vbpca._latents import Care, care_for, cell_moments, latents
 from gaussjax.vbpca._rows import Rows
 from gaussjax.vbpca._units import standardised
 from gaussjax.vbpca.model import Model
@@ -31,22 +31,22 @@ def _transform(rows: Rows, model: Model) -> gj.Gaussian:
     if rows.observed is not None:
         return mapped(_latents, rows, model)
     standard, a_row = standardised(model), Rows(np.zeros((1, model.mu.dim), model.w.dtype))
-    shared = compiled(_latents)(a_row, standard, limits_of_trust(standard))
+    shared = compiled(_latents)(a_row, standard, care_for(standard))
     return gj.Gaussian._of(mapped(latent_means, rows, model), shared.cov)
 
 
 def mapped(function: Any, rows: Rows, model: Model) -> Any:
-    """`function(rows, model, limits of trust)` of each chunk, in standard units."""
+    """`function(rows, model, care)` of each chunk, in standard units."""
     standard = standardised(model)
-    return table_for(model, rows).map(function, standard, limits_of_trust(standard))
+    return table_for(model, rows).map(function, standard, care_for(standard))
 
 
-def _latents(rows: Rows, model: Model, limits: Array | None) -> gj.Gaussian:
-    return latents(rows, model, limits).x
+def _latents(rows: Rows, model: Model, care: Care | None) -> gj.Gaussian:
+    return latents(rows, model, care).x
 
 
-def latent_means(rows: Rows, model: Model, limits: Array | None) -> Array:
-    return latents(rows, model, limits).x.mean
+def latent_means(rows: Rows, model: Model, care: Care | None) -> Array:
+    return latents(rows, model, care).x.mean
 
 
 def impute(model: Model, x: ArrayLike, observed: ArrayLike) -> gj.DiagonalGaussian:
@@ -72,8 +72,8 @@ def imputed(rows: Rows, model: Model) -> gj.DiagonalGaussian:
     return gj.DiagonalGaussian._of(_filled(rows, model, mean), variance)
 
 
-def _predicted_cells(rows: Rows, model: Model, limits: Array | None) -> tuple[Array, Array]:
-    cells = cell_moments(latents(rows, model, limits).x, model)
+def _predicted_cells(rows: Rows, model: Model, care: Care | None) -> tuple[Array, Array]:
+    cells = cell_moments(latents(rows, model, care).x, model)
     return cells.mean, cells.variance + 1 / model.tau.mean.reshape(1, -1)
 
 
@@ -107,7 +107,7 @@ def completed(rows: Rows, model: Model, key: Array, first_row: int = 0) -> Array
     seeds = np.arange(first_row, first_row + len(rows.values)).astype(np.uint32)
     drawn, key = _drawn_parameters(key, standardised(model))
     table = table_for(model, rows._replace(seeds=seeds))
-    return _filled(rows, model, table.map(_drawn_cells, drawn, limits_of_trust(drawn), key))
+    return _filled(rows, model, table.map(_drawn_cells, drawn, care_for(drawn), key))
 
 
 @jax.jit
@@ -125,14 +125,14 @@ def _drawn_parameters(key: Array, model: Model) -> tuple[Model, Array]:
     return drawn, key
 
 
-def _drawn_cells(rows: Rows, model: Model, limits: Array | None, key: Array) -> Array:
+def _drawn_cells(rows: Rows, model: Model, care: Care | None, key: Array) -> Array:
     """Matheron's rule: simulate rows, then correct them by how far off the observed cells are."""
     w, (d, q) = model.w.mean, model.w.mean.shape
     draws = jax.vmap(
         lambda seed: jax.random.normal(jax.random.fold_in(key, seed), (q + d,), w.dtype)
     )(rows.seeds)
     simulated = dot(draws[:, :q], w.T) + draws[:, q:] * model.tau.mean.reshape(1, -1) ** -0.5
-    correction = latent_means(rows._replace(values=rows.values - simulated), model, limits)
+    correction = latent_means(rows._replace(values=rows.values - simulated), model, care)
     return simulated + dot(correction, w.T) + model.mu.mean[None]
 
 

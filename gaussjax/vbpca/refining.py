@@ -12,7 +12,7 @@ from gaussjax.linalg._basic import dot, einsum
 from gaussjax.vbpca._blocks import table_for
 from gaussjax.vbpca._host import compiled_unless_hosted, on_host, select
 from gaussjax.vbpca._inputs import prepared
-from gaussjax.vbpca._latents import latents, limits_of_trust
+from gaussjax.vbpca._latents import Care, care_for, latents
 from gaussjax.vbpca._moves import is_retired, with_more
 from gaussjax.vbpca._rows import Rows, Table
 from gaussjax.vbpca._units import arranged, in_data_units, standardised
@@ -42,14 +42,14 @@ def refined(table: Table, model: Model) -> Model:
     if model.mu.dim > _MOST_FEATURES:
         return model
     standard = standardised(model)
-    sums = table.total(_sums_over_pairs, standard, limits_of_trust(standard))
+    sums = table.total(_sums_over_pairs, standard, care_for(standard))
     better, is_warranted = _with_correlations(standard, *sums)
     return select(is_warranted, in_data_units(arranged(better), model.prior), model)
 
 
-def _sums_over_pairs(rows: Rows, model: Model, limits: Array | None) -> tuple[Array, ...]:
+def _sums_over_pairs(rows: Rows, model: Model, care: Care | None) -> tuple[Array, ...]:
     """For each pair of features, of 1, the product of their standardised noises, and its square."""
-    x, _, trust, centred, _ = latents(rows, model, limits)
+    x, _, trust, centred, _ = latents(rows, model, care)
     seen, w = jnp.broadcast_to(trust > 0, centred.shape), model.w.mean
     unit = seen * jnp.sqrt(model.tau.mean.reshape(1, -1))
     error = unit * (centred - dot(x.mean, w.T))

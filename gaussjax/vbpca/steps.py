@@ -8,7 +8,7 @@ from gaussjax.vbpca._blocks import compiled, table_for
 from gaussjax.vbpca._bound import bound, bounds_of_rows
 from gaussjax.vbpca._host import compiled_unless_hosted, constant, select
 from gaussjax.vbpca._inputs import prepared, require_a_row, require_within
-from gaussjax.vbpca._latents import latents, limits_of_trust
+from gaussjax.vbpca._latents import Care, care_for, latents
 from gaussjax.vbpca._moves import grown, retired
 from gaussjax.vbpca._problem import Options, from_array
 from gaussjax.vbpca._residual import first_probes, residual_of
@@ -99,14 +99,14 @@ def row_bounds(model: Model, x: ArrayLike, observed: ArrayLike | None = None) ->
 @compiled_unless_hosted
 def _row_bounds(rows: Rows, model: Model) -> Array:
     standard, seen = standardised(model), model.counts > 0
-    bounds = table_for(model, rows).map(_bounds_of_rows, standard, limits_of_trust(standard))
+    bounds = table_for(model, rows).map(_bounds_of_rows, standard, care_for(standard))
     return bounds + change_of_units(
         seen if rows.observed is None else rows.observed & seen[None], model.prior
     )
 
 
-def _bounds_of_rows(rows: Rows, model: Model, limits: Array | None) -> Array:
-    return bounds_of_rows(rows, latents(rows, model, limits), model)
+def _bounds_of_rows(rows: Rows, model: Model, care: Care | None) -> Array:
+    return bounds_of_rows(rows, latents(rows, model, care), model)
 
 
 def stochastic_step(
