@@ -93,7 +93,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         if is_first:
             self.n_steps_ = self.n_samples_seen_ = 0
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                _, prior, start, _ = self._problem(x, int(n_total), is_held=True)
+                _, prior, start, _ = self._problem(x, int(n_total), is_for_steps=True)
         model = in_data_units(arranged(start), prior) if is_first else self._model
         model = stepped(rows_of(x), model, n_total, self._next_step_size(len(x)), rotate=True)
         _require_finite(model)
@@ -145,12 +145,15 @@ class Estimator(TransformerMixin, BaseEstimator):
         require_no_infinity(x, self._names)
         return x
 
-    def _problem(self, x: np.ndarray, n_rows: int, *, is_held: bool) -> Problem:
+    def _problem(
+        self, x: np.ndarray, n_rows: int, *, is_held: bool = True, is_for_steps: bool = False
+    ) -> Problem:
         """For a table of `n_rows`, of which `x` may be a sample."""
         limit, d = self.n_components, x.shape[1]
         if limit is None:
             limit = int(np.clip(min(n_rows, d) - 1, 1, _MOST_COMPONENTS_BY_DEFAULT))
-        options, survey = Options(limit, self.noise).checked(d, n_rows), Survey(batches(x), float)
+        options = Options(limit, self.noise, is_for_steps=is_for_steps).checked(d, n_rows)
+        survey = Survey(batches(x), float)
         return from_host(lambda: batches(x), survey, self._names, options, is_held=is_held)
 
     def _finished(self, problem: Problem, model: vbpca.Model) -> vbpca.Model:

@@ -97,8 +97,7 @@ def cell_moments(x: gj.Gaussian, model: Model) -> gj.DiagonalGaussian:
     def traces(by_row: Array, by_feature: Array) -> Array:
         return dot(by_row.reshape(len(by_row), -1), by_feature.reshape(len(by_feature), -1).T)
 
-    spread = traces(x.cov, w.mean[:, :, None] * w.mean[:, None]) + traces(
-        gj.second_moment(x), w.cov
-    )
+    spread = traces(x.cov, w.mean[:, :, None] * w.mean[:, None])
+    spread += traces(gj.second_moment(x), w.cov)
     variance = jnp.maximum(spread, 0) + mu.variance[None]
     return gj.DiagonalGaussian(dot(x.mean, w.mean.T) + mu.mean[None], variance)

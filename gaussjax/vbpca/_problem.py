@@ -24,11 +24,12 @@ class Options(NamedTuple):
     noise: str
     prior: Prior | None = None
     start: Model | None = None
+    is_for_steps: bool = False  # which may bring more rows, and have no search
 
     def checked(self, n_features: int, n_rows: int) -> "Options":
         """No table supports more components than it has rows or columns."""
         asked, start = require_count("n_components", self.n_components), self.start
-        n_components = min(asked, n_features, n_rows)
+        n_components = min(asked, n_features, n_features if self.is_for_steps else n_rows)
         if start is not None:
             require_model("start", start)
             found = (*start.w.mean.shape, start.noise)
@@ -39,7 +40,9 @@ class Options(NamedTuple):
                 )
             n_components = start.w.dim
         prior = start.prior if self.prior is None and start is not None else self.prior
-        return Options(n_components, self.noise, as_prior(prior, n_features, self.noise), start)
+        return self._replace(
+            n_components=n_components, prior=as_prior(prior, n_features, self.noise)
+        )
 
 
 class Problem(NamedTuple):
@@ -49,19 +52,11 @@ class Problem(NamedTuple):
     data: InPlace | None = None  # with `prior`, what carries derivatives
 
 
-def from_array(
-    x: ArrayLike,
-    observed: ArrayLike,
-    weights: ArrayLike,
-    options: Options,
-    *,
-    is_sample: bool = False,
-) -> Problem:
-    """If `is_sample`, there are more rows than these."""
+def from_array(x: ArrayLike, observed: ArrayLike, weights: ArrayLike, options: Options) -> Problem:
     rows = as_rows(x, observed, weights)
     require_a_row(rows)
     (n, d), dtype = rows.values.shape, float_dtype(rows.values)
-    names, options = column_names(x, d), options.checked(d, d if is_sample else n)
+    names, options = column_names(x, d), options.checked(d, n)
     if is_hosted(rows, options.prior, options.start):
         rows = to_host(rows)
         return from_host(lambda: [rows], Survey([rows]), names, options, is_held=True)
@@ -75,9 +70,8 @@ def from_array(
     data = InPlace(rows, prior.center, prior.scale, length)
     table, fixed_prior, moments, start = constant((data, prior, moments, options.start))
     table = summarised(table) if table.is_complete else table
-    return Problem(
-        table, prior, _start(table, fixed_prior, moments, options._replace(start=start)), data
-    )
+    start = _start(table, fixed_prior, moments, options._replace(start=start))
+    return Problem(table, prior, start, data)
 
 
 def from_host(
@@ -103,5 +97,5 @@ def _review(moments: Moments, names: Sequence[Any], noise: str, *dtypes: Any) ->
 
 def _start(table: Table, prior: Prior, moments: Moments, options: Options) -> Model:
     if options.start is None:
-        return first_model(table, prior, moments, options.n_components)
+        return first_model(table, prior, moments, options.n_components, options.is_for_steps)
     return resumed(options.start, prior, moments.cells, is_complete=table.is_complete)

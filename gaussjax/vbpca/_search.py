@@ -19,8 +19,8 @@ _COARSE = 1e-3
 # A spare component fades as 1/sweeps from about this signal-to-noise ratio, for longer the more
 # rows there are.
 _FAINT = 0.5
-# With about this relevance a component pays its way (Nakajima and others, 2015). Under one noise,
-# that of a spare one is never far above.
+# With about this relevance a component pays its way. Under one noise, that of a spare one is
+# never far above.
 _VIABLE, _BEYOND_DOUBT = 2.5, 100
 
 

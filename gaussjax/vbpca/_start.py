@@ -18,10 +18,12 @@ _POWER_ITERATIONS = 3
 _GAP = 3  # a ratio of eigenvalues that the noise from filling holes does not reach
 
 
-def first_model(table: Table, prior: Prior, moments: Moments, n_components: int) -> Model:
+def first_model(
+    table: Table, prior: Prior, moments: Moments, n_components: int, keeps_all: bool
+) -> Model:
     """The principal components of the table with its holes filled by column means.
 
-    The search finds those that the filling hides.
+    Unless it `keeps_all`, it leaves out those that look like noise, for the search to find.
     """
     blank = _blank(prior, moments, n_components=n_components, is_complete=table.is_complete)
     probes = first_probes(blank)
@@ -30,7 +32,7 @@ def first_model(table: Table, prior: Prior, moments: Moments, n_components: int)
         residual = scaled(probes, sketch, blank.counts, blank.counts)
         probes = next_probes(residual)
     variance = (moments.variance / prior.scale**2).sum().astype(blank.w.dtype)
-    return _with_principal_components(blank, residual, variance)
+    return _with_principal_components(blank, residual, variance, keeps_all)
 
 
 @on_host
@@ -74,7 +76,9 @@ def _sketch(rows: Rows, mean: Array, probes: Array) -> Array:
 
 
 @on_host
-def _with_principal_components(xp: Any, blank: Model, residual: Residual, variance: Array) -> Model:
+def _with_principal_components(
+    xp: Any, blank: Model, residual: Residual, variance: Array, keeps_all: Array
+) -> Model:
     (directions, sizes), counts = spectrum(residual), blank.counts
     place, d = xp.arange(len(sizes), dtype=sizes.dtype), (counts > 0).sum(dtype=sizes.dtype)
     # With d or n − 1 components nothing would be left over, and the noise would take ages to find.
@@ -88,7 +92,7 @@ def _with_principal_components(xp: Any, blank: Model, residual: Residual, varian
     rest = (variance - xp.cumsum(sizes) + sizes) / xp.maximum(d - place, 1)
     is_flat = sizes < _GAP * by_chance(xp, counts) * rest
     is_gap = (xp.roll(sizes, 1) > _GAP * sizes) & is_flat
-    is_real &= xp.cumsum(is_gap) == 0
+    is_real &= (xp.cumsum(is_gap) == 0) | keeps_all
     signal = is_real * xp.maximum(sizes - noise, weakest / 2)
     model = blank._replace(
         mu=gj.DiagonalGaussian._of(blank.mu.mean, xp.full_like(counts, noise / counts.max())),

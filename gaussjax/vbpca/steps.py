@@ -1,6 +1,7 @@
 """The pieces of a fit, as pure functions for a loop of one's own."""
 
 import jax
+import numpy as np
 from jax import Array
 
 from gaussjax._arguments import ArrayLike, is_traced
@@ -8,7 +9,7 @@ from gaussjax.vbpca._blocks import compiled, table_for
 from gaussjax.vbpca._bound import bound, bounds_of_rows
 from gaussjax.vbpca._host import compiled_unless_hosted, constant, select
 from gaussjax.vbpca._inputs import prepared, require_a_row, require_within
-from gaussjax.vbpca._latents import Care, care_for, latents
+from gaussjax.vbpca._latents import Care, latents
 from gaussjax.vbpca._moves import grown, retired
 from gaussjax.vbpca._problem import Options, from_array
 from gaussjax.vbpca._residual import first_probes, residual_of
@@ -19,6 +20,7 @@ from gaussjax.vbpca._sweep import sweep
 from gaussjax.vbpca._units import arranged, change_of_units, in_data_units, standardised
 from gaussjax.vbpca._updates import updated
 from gaussjax.vbpca.model import Model, Prior, relevance
+from gaussjax.vbpca.prediction import mapped
 
 # No bound judges a component that a minibatch proposes, so it must be this far beyond chance.
 _MARGIN = 1.5
@@ -33,9 +35,9 @@ def init(
     noise: str = "isotropic",
     prior: Prior | None = None,
 ) -> Model:
-    """The model from which `fit` starts: rough principal components, and little noise."""
-    options = Options(n_components, noise, prior)
-    problem = from_array(x, observed, weights, options, is_sample=True)
+    """A model to take steps from: rough principal components, and little noise."""
+    options = Options(n_components, noise, prior, is_for_steps=True)
+    problem = from_array(x, observed, weights, options)
     return jax.device_put(in_data_units(arranged(problem.start), problem.prior))
 
 
@@ -98,11 +100,8 @@ def row_bounds(model: Model, x: ArrayLike, observed: ArrayLike | None = None) ->
 
 @compiled_unless_hosted
 def _row_bounds(rows: Rows, model: Model) -> Array:
-    standard, seen = standardised(model), model.counts > 0
-    bounds = table_for(model, rows).map(_bounds_of_rows, standard, care_for(standard))
-    return bounds + change_of_units(
-        seen if rows.observed is None else rows.observed & seen[None], model.prior
-    )
+    counts = np.ones(model.mu.dim, bool) if rows.observed is None else rows.observed
+    return mapped(_bounds_of_rows, rows, model) + change_of_units(counts, model.prior)
 
 
 def _bounds_of_rows(rows: Rows, model: Model, care: Care | None) -> Array:

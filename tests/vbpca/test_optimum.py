@@ -86,6 +86,15 @@ def test_minibatches_find_weak_components(table, rank, noise):
         assert rmse(imputer.transform(holes), x, observed) < 1.25 * 0.3
 
 
+def test_plain_steps_and_the_search_both_find_what_lies_past_a_gap():
+    for seed in range(3):
+        x = np.random.default_rng(seed).normal(size=(2000, 10)) * np.r_[10, 1.5, 1.4, [1] * 7]
+        model = vbpca.init(x, 3)
+        for _ in range(20):
+            model = vbpca.step(model, x)
+        assert model.rank == vbpca.fit(x, 3).model.rank == 3
+
+
 def test_minibatches_need_the_number_of_rows_and_then_find_the_rank():
     x = low_rank(1000, 30, 3)
     with pytest.raises(ValueError, match="needs total_samples"):
