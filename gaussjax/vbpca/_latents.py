@@ -47,15 +47,15 @@ def latents(rows: Rows, model: Model, care: Care | None) -> Latents:
     found, cancellation = given(observed.astype(w.dtype))
     if care is None or (rows.observed is None and model.noise == "isotropic"):
         return found  # in the second case, orthogonal columns of W cancel nothing
-    found = found._replace(trust=found.trust * jnp.ones_like(tau), forgone=0 * found.entropy)
+    usual = found.x, found.entropy, found.trust * jnp.ones_like(tau)
 
-    def carefully() -> Latents:
+    def carefully() -> tuple[gj.Gaussian, Array, Array]:
         is_sound = cancellation * jnp.finfo(w.dtype).eps < _LARGEST_ERROR
         x, entropy, trust, *_ = given(found.trust * jnp.where(is_sound, 1, care.limits[None]))[0]
-        forgone = -jnp.log(jnp.where(observed, trust, 1)).sum(axis=1) / 2
-        return Latents(_refined(x, w, trust * tau, centred), entropy, trust, centred, forgone)
+        return _refined(x, w, trust * tau, centred), entropy, trust
 
-    return lax.cond(care.is_needed, carefully, lambda: found)
+    x, entropy, trust = lax.cond(care.is_needed, carefully, lambda: usual)
+    return Latents(x, entropy, trust, centred, -jnp.log(jnp.where(observed, trust, 1)).sum(1) / 2)
 
 
 def _refined(x: gj.Gaussian, w: gj.Gaussian, weights: Array, centred: Array) -> gj.Gaussian:

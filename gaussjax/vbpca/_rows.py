@@ -86,8 +86,8 @@ class InPlace:
     @functools.partial(jax.jit, static_argnums=1)
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         def local(table: InPlace, *arguments: Any) -> Any:
-            part = _unstored(lambda index: function(table.chunk(index), *arguments))
-            n, parts = len(table.rows.values), lax.map(part, table.chunk_indices())
+            part = jax.jit(lambda index: function(table.chunk(index), *arguments))
+            n, parts = len(table.rows.values), _stacked(part, table.chunk_indices())
             return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], parts)
 
         return self.on_each_device(local, *arguments, summed=False)
@@ -139,6 +139,19 @@ def _row_axes(values: Array) -> tuple[str, ...]:
 def _unstored(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """A backward pass computes each chunk again."""
     return jax.checkpoint(function, prevent_cse=False)
+
+
+def _stacked(part: Any, indices: Array) -> Any:
+    """`lax.map`, which JAX 0.10 cannot differentiate if one of its results goes unused."""
+
+    def fill(parts: Any, index: Array) -> tuple[Any, None]:
+        return jax.tree.map(
+            lambda x, new: x.at[index].set(new), parts, _unstored(part)(index)
+        ), None
+
+    shapes = part.eval_shape(indices[0])
+    empty = jax.tree.map(lambda x: jnp.zeros((len(indices), *x.shape), x.dtype), shapes)
+    return lax.scan(fill, empty, indices)[0]
 
 
 def _compensated_sum(term: Any, indices: Array) -> Any:

@@ -108,13 +108,12 @@ def test_minibatches_need_the_number_of_rows_and_then_find_the_rank():
 def test_a_wide_table_keeps_every_component_whose_latents_it_can_see():
     for seed in range(3):
         rng = np.random.default_rng(seed)
-        latents = rng.normal(size=(20, 3))
-        x = latents @ (rng.normal(size=(3, 3000)) * [[0.3], [0.28], [0.25]])
+        latents = np.linalg.qr(np.c_[np.ones(20), rng.normal(size=(20, 3))])[0][:, 1:] * 20**0.5
+        x = latents @ (rng.normal(size=(3, 3000)) * [[0.3], [0.2], [0.15]])
         pca = VBPCA(8).fit(x := x + rng.normal(size=x.shape))
         assert pca.n_components_ == np.any(pca.model_.w.mean != 0, axis=0).sum() == 3
-        centred = latents - latents.mean(axis=0)
-        misfit = np.linalg.lstsq(pca.transform(x), centred)[1]
-        assert np.all(misfit < 0.2 * np.sum(centred**2, axis=0))
+        misfit = np.linalg.lstsq(pca.transform(x), latents)[1]
+        assert np.all(misfit < 0.2 * np.sum(latents**2, axis=0))
 
 
 def test_leaving_retired_components_out_of_a_pass_changes_nothing(monkeypatch):

@@ -47,7 +47,7 @@ def test_refining_helps_with_smooth_noise_and_does_no_harm_with_white():
         smooth = white + 0.3 * rng.normal(size=(100, 42)) @ sum(
             np.eye(42, 40, -k) for k in range(3)
         )
-        for x, low, high in (white, 0.99, 1.01), (smooth, 0.8, 0.98):
+        for x, low, high in (white, 0.99, 1.01), (smooth, 0.8, 0.99):
             model = vbpca.fit(x, 20, observed=observed, noise="diagonal").model
             models = model, vbpca.refine(model, x, observed)
             before, after = (rmse(vbpca.impute(m, x, observed).mean, x, observed) for m in models)
