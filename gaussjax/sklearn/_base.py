@@ -67,7 +67,7 @@ class Estimator(TransformerMixin, BaseEstimator):
 
             fit = solved(problem, self.max_iter, self.tol, report if self.verbose else None)
         _require_finite(fit.model)
-        self._adopt(self._finished(problem, fit.model), result_dtype(x))
+        self._adopt(self._finished(x, fit.model), result_dtype(x))
         self.n_components_ = max(int(fit.model.rank), 1)
         self.n_iter_, self.n_steps_ = int(fit.n_iter), 0
         self.converged_, self.n_samples_seen_ = bool(fit.converged), len(x)
@@ -156,7 +156,7 @@ class Estimator(TransformerMixin, BaseEstimator):
         survey = Survey(batches(x), float)
         return from_host(lambda: batches(x), survey, self._names, options, is_held=is_held)
 
-    def _finished(self, problem: Problem, model: vbpca.Model) -> vbpca.Model:
+    def _finished(self, x: np.ndarray, model: vbpca.Model) -> vbpca.Model:
         return model
 
     def _next_step_size(self, n_rows: int) -> Any:

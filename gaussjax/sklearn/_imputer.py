@@ -10,9 +10,10 @@ from sklearn.utils import check_random_state
 from gaussjax import vbpca
 from gaussjax._arguments import ArrayLike
 from gaussjax.sklearn._base import Estimator, Schedule
-from gaussjax.sklearn._tables import result_dtype, rows_of, slices
+from gaussjax.sklearn._tables import batches, result_dtype, rows_of, slices
+from gaussjax.vbpca._blocks import Blocks
 from gaussjax.vbpca._columns import warn_of_empty_columns
-from gaussjax.vbpca._problem import Problem
+from gaussjax.vbpca._rows import chunk_length
 from gaussjax.vbpca.fitting import MAX_ITER, TOL
 from gaussjax.vbpca.prediction import completed, imputed
 from gaussjax.vbpca.refining import refined
@@ -70,8 +71,10 @@ class VBPCAImputer(OneToOneFeatureMixin, Estimator):
             return type(X)(results[0], X.index, X.columns), type(X)(results[1], X.index, X.columns)
         return results
 
-    def _finished(self, problem: Problem, model: vbpca.Model) -> vbpca.Model:
-        return refined(problem.table, model)
+    def _finished(self, x: np.ndarray, model: vbpca.Model) -> vbpca.Model:
+        # From the rows themselves: the summary of a complete table lacks their fourth moments.
+        length = chunk_length(x.shape, model.w.dim, is_complete=False)
+        return refined(Blocks.of(lambda: batches(x), model.prior, length, is_complete=False), model)
 
     def _adopt(self, model: vbpca.Model, dtype: np.dtype) -> None:
         super()._adopt(model, dtype)

@@ -62,3 +62,12 @@ def test_one_noise_on_digits_agrees_with_other_implementations():
     filled = imputer.fit_transform(np.where(mask(x), x, np.nan))
     assert imputer.noise_variance_ == pytest.approx(1.135, abs=0.005)
     assert rmse(filled, x, mask(x)) == pytest.approx(2.764, abs=0.005)
+
+
+def test_the_imputer_refines_a_complete_table_as_the_function_does():
+    for seed in range(4):
+        x = low_rank(500, 12, 3, seed=seed)
+        expected = vbpca.refine(vbpca.fit(x, 11, noise="diagonal").model, x)
+        found = VBPCAImputer().fit(x).model_
+        np.testing.assert_allclose(found.tau.mean, expected.tau.mean, rtol=0.01)
+        np.testing.assert_allclose(found.w.mean, expected.w.mean, atol=0.01)
