@@ -1,11 +1,10 @@
 """The evidence lower bound, in standard units, where its size and rounding are always alike."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 import gaussjax as gj
+from gaussjax.forms.base import LOG_TWO_PI
 from gaussjax.vbpca._latents import Latents, cell_moments
 from gaussjax.vbpca._rows import Rows
 from gaussjax.vbpca._statistics import Statistics, latent_costs, squared_error
@@ -27,7 +26,7 @@ def bounds_of_rows(rows: Rows, found: Latents, model: Model) -> Array:
 def _likelihood(tau: gj.Gamma, counts: Array, errors: Array) -> Array:
     """⟨log p(t | x, W, μ, τ)⟩, summed over features, the second axis."""
     mean, mean_log = tau.mean.reshape(1, -1), tau.mean_log.reshape(1, -1)
-    return jnp.sum(counts * (mean_log - math.log(2 * math.pi)) - mean * errors, axis=1) / 2
+    return jnp.sum(counts * (mean_log - LOG_TWO_PI) - mean * errors, axis=1) / 2
 
 
 def parameter_cost(model: Model) -> Array:

@@ -1,12 +1,12 @@
 """The sums over rows through which the data reach every kind of fit."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 import gaussjax as gj
+from gaussjax.forms.base import LOG_TWO_PI
 from gaussjax.linalg._basic import diagonal, dot, einsum
 from gaussjax.vbpca._latents import Care, Latents, care_for, latents, times
 from gaussjax.vbpca._rows import Rows, Table
@@ -44,12 +44,9 @@ def statistics(table: Table, model: Model, probes: Array) -> Statistics:
 
 
 def _statistics(rows: Rows, model: Model, care: Care | None, probes: Array) -> Statistics:
-    return sums_over(latents(rows, model, care), rows.weights, model, probes)
-
-
-def sums_over(found: Latents, weights: Array, model: Model, probes: Array) -> Statistics:
+    found = latents(rows, model, care)
     (x, _, trust, centred, _), w = found, model.w.mean
-    weights = jnp.where(jnp.any(trust > 0, axis=1), weights, 0)
+    weights = jnp.where(jnp.any(trust > 0, axis=1), rows.weights, 0)
     cells = weights[:, None] * trust
     if len(trust) == 1:  # all features meet the same rows
         overall = _latent_sums(x, weights[None])
@@ -86,7 +83,7 @@ def latent_costs(found: Latents) -> Array:
     """KL(q(x) ‖ p(x)) for each row, and what discounts take from its likelihood."""
     x, entropy, *_, forgone = found
     squares = jnp.sum(x.mean**2, axis=1) + diagonal(x.cov).sum(axis=1)
-    return (squares + x.dim * math.log(2 * math.pi)) / 2 - entropy + forgone
+    return (squares + x.dim * LOG_TWO_PI) / 2 - entropy + forgone
 
 
 def squared_error(stats: Statistics, model: Model, measured_at: Model | None = None) -> Array:

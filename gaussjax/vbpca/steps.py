@@ -61,10 +61,8 @@ def _step(rows: Rows, model: Model, *, rotate: bool) -> Model:
     table, standard, probes = _for_a_pass(rows, model)
     if rotate:
         return in_data_units(arranged(sweep(table, standard, probes).next), model.prior)
-    return in_data_units(_updated(standard, statistics(table, standard, probes)), model.prior)
-
-
-_updated = jax.jit(updated)
+    stats = statistics(table, standard, probes)
+    return in_data_units(compiled(updated)(standard, stats), model.prior)
 
 
 def _for_a_pass(rows: Rows, model: Model) -> tuple[Table, Model, Array]:
